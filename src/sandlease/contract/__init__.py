@@ -1,0 +1,30 @@
+"""What a provider implements, and the values that cross between it and the core."""
+
+from sandlease.contract.files import Files
+from sandlease.contract.process import Command, Exit, Output, Process, Terminal
+from sandlease.contract.provider import Provider, secret
+from sandlease.contract.values import Capability, Created, Fault, Ref, Request, State
+from sandlease.model.image import Accepts
+from sandlease.model.records import Check
+from sandlease.model.spec import Network, Spec
+
+__all__ = [
+    "Accepts",
+    "Capability",
+    "Check",
+    "Command",
+    "Created",
+    "Exit",
+    "Fault",
+    "Files",
+    "Network",
+    "Output",
+    "Process",
+    "Provider",
+    "Ref",
+    "Request",
+    "Spec",
+    "State",
+    "Terminal",
+    "secret",
+]

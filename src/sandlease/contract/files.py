@@ -1,0 +1,50 @@
+"""A sandbox's files, as a provider moves them."""
+
+from __future__ import annotations
+
+import builtins
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterable
+
+from sandlease.model.records import FileInfo
+
+
+class Files(ABC):
+    """The files of one sandbox, with the rights of one guest user.
+
+    Paths are absolute and are resolved inside the guest. A failure raises the matching `OSError`,
+    such as `FileNotFoundError`, with the path as its `filename`.
+    """
+
+    @abstractmethod
+    def read(self, path: str) -> AsyncGenerator[bytes]: ...
+
+    @abstractmethod
+    async def write(self, path: str, chunks: AsyncIterable[bytes], mode: int | None) -> None:
+        """Create or replace a file, and make its missing parents."""
+
+    @abstractmethod
+    async def stat(self, path: str, follow_symlinks: bool) -> FileInfo: ...
+
+    @abstractmethod
+    async def list(self, path: str) -> builtins.list[FileInfo]:
+        """Return a folder's entries in any order, without following symlinks among them."""
+
+    @abstractmethod
+    async def mkdir(self, path: str) -> None:
+        """Make a folder and its parents. One that exists is no error."""
+
+    @abstractmethod
+    async def remove(self, path: str, recursive: bool) -> None:
+        """Remove a file, a symlink or an empty folder, or with `recursive` any folder."""
+
+    @abstractmethod
+    async def rename(self, path: str, new_path: str) -> None: ...
+
+    @abstractmethod
+    def pack(self, path: str) -> AsyncGenerator[bytes]:
+        """Stream a folder's contents as a plain tar, with modes and links."""
+
+    @abstractmethod
+    async def unpack(self, path: str, chunks: AsyncIterable[bytes]) -> None:
+        """Extract a plain tar into a folder, making it if need be. The user owns all of it."""

@@ -1,0 +1,216 @@
+"""The provider contract."""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, dataclass_transform
+
+import anyio
+from anyio.abc import ByteStream
+
+from sandlease.contract.files import Files
+from sandlease.contract.process import Command, Process
+from sandlease.contract.values import Capability, Created, Ref, Request, State
+from sandlease.errors import ImageRefused, Unsupported
+from sandlease.host.paths import state_home
+from sandlease.model.image import Accepts, Image
+from sandlease.model.records import Check, Metrics, NetworkRefusal
+from sandlease.model.spec import Isolation, Network, Spec
+
+
+def secret(*, default: None = None) -> Any:
+    """Declare a setting that holds a credential. It reaches the warden, but is never stored."""
+    return dataclasses.field(default=default, repr=False, metadata={"secret": True})
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(secret,))
+class _Settings:
+    """Makes each subclass a dataclass, whose fields are its settings."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(kw_only=True, eq=False)(cls)
+
+
+class Provider(_Settings, ABC):
+    """A place where sandboxes run. It knows nothing of leases, the ledger or pools.
+
+    Annotated class attributes are its settings. Users give them in `sandlease.toml`, as
+    `SANDLEASE_<NAME>_<SETTING>` variables or as keyword arguments, and the warden rebuilds the
+    provider from them. Any process may so be asked about a sandbox that another one created.
+
+    Importing and constructing a provider must be cheap, so load an SDK on first use. The
+    coroutines of one process all run on one asyncio loop, which they must not block, and any of
+    them may be cancelled. They raise `Unsupported` for what they can't do or enforce,
+    `ProviderUnavailable` for an outage, and `SandboxGone` when the guest doesn't answer.
+    """
+
+    create_timeout: float = 120.0
+    """Seconds that `create` gets before the chain moves on. `prepare` isn't counted."""
+    rolling_deadline: float | None = None
+    """How far ahead the warden keeps the provider's own deadline. None where it can't be moved."""
+    settling_time: float = 0.0
+    """For how long a create whose reply was lost may still turn up."""
+
+    capabilities: ClassVar[frozenset[Capability]] = frozenset()
+    isolation: ClassVar[Isolation] = "process"
+    """The strongest that it can give. `Created.isolation` is what one sandbox got."""
+    container_accepts: ClassVar[Accepts] = Accepts.NAME
+    sandbox_accepts: ClassVar[Accepts]
+    """Unless declared: `LOADABLE` for a class with `create_vm`, else its `container_accepts`."""
+    environment: ClassVar[tuple[str, ...]] = ()
+    """Prefixes of the variables that it or its SDK reads. Other values get another warden."""
+    watches_owner: ClassVar[bool] = False
+    """Its sandboxes end their own processes when `Request.owner_pid` dies."""
+
+    _declares_accepts: ClassVar[bool]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls._declares_accepts = "sandbox_accepts" in vars(cls)
+        for base in cls.__mro__:
+            if "sandbox_accepts" in vars(base) and vars(base).get("_declares_accepts", True):
+                cls.sandbox_accepts = vars(base)["sandbox_accepts"]
+                return
+        has_vms = cls.create_vm is not Provider.create_vm
+        cls.sandbox_accepts = Accepts.LOADABLE if has_vms else cls.container_accepts
+
+    @cached_property
+    def home(self) -> Path:
+        """The private folder that holds all state. Keep files in a subfolder of your own."""
+        return state_home()
+
+    def scope(self) -> str:
+        """Name the endpoint and account, with nothing secret and without using the network.
+
+        Only a process that gets the same answer may delete a sandbox or confirm its absence.
+        This runs in a thread, so it may read files. Raise if there is no endpoint or credential.
+        """
+        return ""
+
+    # Every provider implements these, with `create_vm` and `load_image` in place of `create`
+    # where its sandboxes are bare VMs.
+
+    async def create(self, request: Request) -> Created:
+        """Make a sandbox. If this fails or is cancelled, the core calls `destroy`."""
+        return await self.create_vm(request)
+
+    async def create_vm(self, request: Request) -> Created:
+        raise NotImplementedError(f"{type(self).__name__} must implement create or create_vm")
+
+    async def load_image(self, request: Request, vm: Created) -> Created:
+        """Load `request.spec.image` into a bare VM, or raise `ImageRefused`."""
+        raise ImageRefused("its VM can't load an image")
+
+    @abstractmethod
+    async def find(self, ledger: str) -> list[Ref]:
+        """List one ledger's sandboxes, in every state and on every page, waking none."""
+
+    @abstractmethod
+    async def inspect(self, ref: Ref) -> State | None:
+        """Look without waking. None is proof that nothing of it is left: when in doubt, raise."""
+
+    @abstractmethod
+    async def destroy(self, ref: Ref) -> None:
+        """Delete all of it, in any state. Absence is no error, and `inspect` confirms."""
+
+    @abstractmethod
+    async def start(self, ref: Ref, command: Command) -> Process: ...
+
+    @abstractmethod
+    def files(self, ref: Ref, user: str | None) -> Files: ...
+
+    # These have defaults that work.
+
+    async def check(self, spec: Spec) -> None:
+        """Raise if this spec can't be served now. Create and download nothing.
+
+        The core has already compared it with `capabilities`, `isolation` and `sandbox_accepts`.
+        """
+        return
+
+    async def prepare(self, image: Image | None) -> str | None:
+        """Pull or build what `create` will need, and be quick if that is done. None is the default
+        image. Return an id that changes with its content, or None to rule out the setup cache.
+        """
+        return None
+
+    async def watch(self, ref: Ref) -> AsyncGenerator[None]:
+        """Yield once when watching has begun, then whenever `inspect` may have news."""
+        while True:
+            yield
+            await anyio.sleep(15)
+
+    async def disconnect(self, ref: Ref) -> None:
+        """Drop the connections that this process keeps to a sandbox. It may be used again."""
+        return
+
+    async def diagnose(self) -> list[Check]:
+        """Try each prerequisite for real, for `sandlease doctor`."""
+        return []
+
+    async def aclose(self) -> None:
+        """Close clients. A process may also end without calling this."""
+        return
+
+    # These come with `watches_owner`, `rolling_deadline` or a capability.
+
+    async def set_owner(self, ref: Ref, pid: int | None) -> None:
+        """Watch another process from now on, or none."""
+        raise NotImplementedError
+
+    async def renew(self, ref: Ref, lifetime: float | None) -> float | None:
+        """Move the deadline as `Request.lifetime` sets it. Return the Unix time really granted."""
+        raise NotImplementedError
+
+    async def dial(self, ref: Ref, port: int) -> ByteStream:
+        """PORTS: connect to the guest's loopback, or raise `ConnectionRefusedError`."""
+        raise NotImplementedError
+
+    async def set_network(self, ref: Ref, network: Network) -> None:
+        """SET_NETWORK: replace the rules, and cut the connections that they no longer allow."""
+        raise NotImplementedError
+
+    async def network_refusals(self, ref: Ref) -> list[NetworkRefusal]:
+        """ALLOW_LIST: the latest connections that were refused, oldest first, where known."""
+        return []
+
+    async def metrics(self, ref: Ref) -> Metrics:
+        raise NotImplementedError
+
+    async def pause(self, ref: Ref) -> None:
+        raise NotImplementedError
+
+    async def resume(self, ref: Ref) -> None:
+        raise NotImplementedError
+
+    async def restart(self, request: Request) -> None:
+        """RESTART: boot a dead or stopped sandbox again, on the files that it had."""
+        raise NotImplementedError
+
+    async def snapshot(self, ref: Ref, snapshot: Ref) -> str | None:
+        """SNAPSHOTS: save the files as of one instant, without mounts, drives or `env`.
+
+        The result outlives the sandbox and any snapshot that the sandbox came from. Return its
+        native id. If this fails or its process dies, the core calls `delete_snapshot`.
+        """
+        raise NotImplementedError
+
+    async def delete_snapshot(self, snapshot: Ref) -> None:
+        """SNAPSHOTS: return once it is gone, whole or half-made. Absence is no error."""
+        raise NotImplementedError
+
+    async def export_snapshot(self, snapshot: Ref, tag: str, path: Path) -> None:
+        """Write an archive that `docker load` reads, holding one image named `tag`."""
+        raise Unsupported("this provider can't export a snapshot")
+
+    async def create_drive(self, drive: Ref) -> str | None:
+        """DRIVES: make empty storage that any guest user can write. Return its native id."""
+        raise NotImplementedError
+
+    async def delete_drive(self, drive: Ref) -> None:
+        """DRIVES: return once it is gone. Absence is no error."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""This machine: its folders, processes and sockets. Portable beyond Linux."""

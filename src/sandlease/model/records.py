@@ -1,0 +1,160 @@
+"""Inert reports. Reading one never wakes a sandbox."""
+
+from datetime import datetime
+from typing import Generic, Literal, TypeVar
+
+from msgspec import Struct
+
+from sandlease.model.spec import Network, Port
+
+T = TypeVar("T")
+
+Status = Literal["creating", "running", "paused", "failed", "deleting", "deleted"]
+EndReason = Literal[
+    "released", "owner_died", "expired", "idle", "create_failed", "retired", "home_copied"
+]
+
+
+class ErrorRecord(Struct, frozen=True):
+    """One thing that went wrong.
+
+    `fatal` marks the one entry that ended the sandbox or moved it to `failed`. `instance` counts
+    its boots from 1.
+    """
+
+    code: str
+    fatal: bool
+    instance: int
+    message: str
+    time: datetime
+
+
+class SandboxInfo(Struct, frozen=True, kw_only=True):
+    id: str
+    name: str | None
+    status: Status
+    provider: str | None
+    image: str | None
+    labels: dict[str, str]
+    owner_pid: int | None
+    persistent: bool
+    pool: str | None
+    instance: int
+    workdir: str | None
+    network: Network
+    ports: list[Port]
+    created_at: datetime
+    expires_at: datetime | None
+    idle_timeout: float | None
+    ended_at: datetime | None
+    end_reason: EndReason | None
+    error_count: int
+    errors: list[ErrorRecord]
+
+
+class PoolInfo(Struct, frozen=True, kw_only=True):
+    name: str
+    status: Literal["active", "draining"]
+    provider: str
+    image: str | None
+    labels: dict[str, str]
+    size: int
+    max_size: int | None
+    ready: int
+    starting: int
+    claimed: int
+    deleting: int
+    waiting: int
+    created_at: datetime
+    expires_at: datetime | None
+    error: str | None
+    """Why the last refill failed, until one succeeds."""
+
+
+class SnapshotInfo(Struct, frozen=True, kw_only=True):
+    name: str
+    provider: str
+    image: str | None
+    labels: dict[str, str]
+    created_at: datetime
+    has_memory: bool = False
+    """A snapshot holds files only, and no running process."""
+
+
+class DriveRule(Struct, frozen=True, kw_only=True):
+    """Lets sandboxes that carry all of `labels` mount the drive's folder `subpath`, or below."""
+
+    labels: dict[str, str] = {}
+    read_only: bool = False
+    subpath: str = ""
+
+
+class DriveInfo(Struct, frozen=True, kw_only=True):
+    name: str
+    provider: str
+    labels: dict[str, str]
+    rules: list[DriveRule]
+    created_at: datetime
+
+
+class Page(Struct, Generic[T], frozen=True):
+    """Pass `next_cursor` as `cursor=` for the page after this one. It is None on the last."""
+
+    items: list[T]
+    next_cursor: str | None
+
+
+class Result(Struct, frozen=True, kw_only=True):
+    """How a command ended. Death by signal N gives the exit code 128 + N."""
+
+    exit_code: int
+    stdout_bytes: bytes = b""
+    stderr_bytes: bytes = b""
+    truncated: bool = False
+    out_of_memory: bool = False
+
+    @property
+    def stdout(self) -> str:
+        return self.stdout_bytes.decode(errors="replace")
+
+    @property
+    def stderr(self) -> str:
+        return self.stderr_bytes.decode(errors="replace")
+
+
+class FileInfo(Struct, frozen=True, kw_only=True):
+    name: str
+    path: str
+    kind: Literal["file", "directory", "symlink", "other"]
+    size: int
+    mode: int
+    """The permission bits alone."""
+    uid: int
+    gid: int
+    modified: datetime
+    target: str | None = None
+    """Where a symlink points."""
+
+
+class Metrics(Struct, frozen=True, kw_only=True):
+    """A figure is None where the provider can't measure it."""
+
+    cpu_seconds: float | None = None
+    memory_bytes: int | None = None
+    disk_bytes: int | None = None
+
+
+class NetworkRefusal(Struct, frozen=True, kw_only=True):
+    host: str
+    port: int
+    reason: str
+    time: datetime
+
+
+class Check(Struct, frozen=True):
+    """One line of `sandlease doctor`: what was tried, what happened, and the fix if it failed."""
+
+    name: str
+    ok: bool
+    detail: str
+    fix: str | None = None

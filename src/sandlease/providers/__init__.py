@@ -1,0 +1,1 @@
+"""The built-in providers. None of them imports another."""

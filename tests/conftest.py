@@ -1,0 +1,30 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _away_from_the_users_own(tmp_path_factory):
+    """No test sees the settings or the state of whoever runs the suite."""
+    folder = tmp_path_factory.mktemp("user")
+    (folder / "sandlease.toml").touch()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in os.environ:
+            if name.startswith("SANDLEASE_") and not name.startswith("SANDLEASE_TEST_"):
+                patch.delenv(name)
+        patch.setenv("SANDLEASE_HOME", str(folder / "home"))
+        patch.setenv("SANDLEASE_CONFIG", str(folder / "sandlease.toml"))
+        patch.setenv("SANDLEASE_PROVIDER", "local")
+        yield
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """A state home of the test's own. It costs a warden, so most tests share the session's."""
+    monkeypatch.setenv("SANDLEASE_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
