@@ -1,0 +1,264 @@
+"""One connection from a guest: plain HTTP requests, or a CONNECT tunnel."""
+
+import asyncio
+import contextlib
+import re
+from http import HTTPStatus
+
+import h11
+
+from sandlease.model.network import Address, parse_host, split_port
+from sandlease.network.proxy.dialer import Declined, Dialer, Route
+from sandlease.network.proxy.wire import Wire, tunnel
+
+MAX_HEADER_BYTES = 64 * 1024
+IDLE_SECONDS = 120
+
+_URL = re.compile(r"http://(?:[^/?#]*@)?([^/?#]+)([^#]*).*", re.IGNORECASE)
+_HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te "
+    b"upgrade".split()
+)
+_FRAMING = frozenset((b"content-length", b"transfer-encoding"))
+_BROKEN = (OSError, h11.ProtocolError)
+
+Headers = list[tuple[bytes, bytes]]
+
+
+class Peer:
+    """HTTP/1.1 over a wire."""
+
+    def __init__(self, wire: Wire, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
+        self.wire = wire
+        self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEADER_BYTES)
+
+    async def receive(self) -> object:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            self.http.receive_data(await self.wire.receive())
+        return event
+
+    async def send(self, event: h11.Event) -> None:
+        if data := self.http.send(event):
+            await self.wire.send(data)
+
+    async def pass_body_to(self, other: "Peer") -> None:
+        while isinstance(event := await self.receive(), h11.Data):
+            await other.send(event)
+        await other.send(h11.EndOfMessage())
+
+    def start_over(self) -> bool:
+        """Get ready for another request, if the connection can carry one."""
+        reusable = self.http.our_state is h11.DONE and self.http.their_state is h11.DONE
+        if reusable:
+            self.http.start_next_cycle()
+        return reusable
+
+
+class Conversation:
+    def __init__(self, guest: Wire, dialer: Dialer) -> None:
+        self.route: Route | None = None
+        """Where it is connected or connecting, so that a change of rules can cut it."""
+        self._guest = Peer(guest, h11.SERVER)
+        self._server: Peer | None = None
+        self._dialer = dialer
+
+    async def run(self) -> None:
+        try:
+            try:
+                while await self._serve_request():
+                    pass
+            except Declined as answer:
+                await self._guest.wire.send(_own_response(answer.status, str(answer)))
+            await self._part()
+        except* _BROKEN:
+            pass
+        finally:
+            self._guest.wire.reset()
+            self._hang_up()
+
+    async def _serve_request(self) -> bool:
+        """Return whether the guest may send another."""
+        try:
+            async with asyncio.timeout(IDLE_SECONDS):
+                request = await self._guest.receive()
+        except TimeoutError:
+            return False
+        except h11.RemoteProtocolError as error:
+            raise Declined(HTTPStatus(error.error_status_hint), "unreadable request") from error
+        if not isinstance(request, h11.Request):
+            return False
+        if sum(len(name) + len(value) for name, value in request.headers) > MAX_HEADER_BYTES:
+            raise Declined(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, "the headers are too long")
+        if request.method == b"CONNECT":
+            await self._tunnel(request)
+            return False
+        await self._forward(request)
+        return self._guest.start_over()
+
+    async def _tunnel(self, request: h11.Request) -> None:
+        host, port = _parse_authority(request.target.decode(), default_port=443)
+        route, server = await self._dial(host, port, tunnel=True)
+        if route.hop:
+            await _ask_for_tunnel(server, route)
+        await self._guest.wire.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
+        await self._guest.wire.send(server.http.trailing_data[0])
+        await server.wire.send(self._guest.http.trailing_data[0])
+        await tunnel(self._guest.wire, server.wire)
+        server.wire.close()
+
+    async def _forward(self, request: h11.Request) -> None:
+        if not (url := _URL.fullmatch(request.target.decode())):
+            raise Declined(
+                HTTPStatus.BAD_REQUEST, "this is a proxy: send a whole http:// URL, or CONNECT"
+            )
+        if request.method == b"TRACE":  # its echo would hold the upstream proxy's credentials
+            raise Declined(HTTPStatus.METHOD_NOT_ALLOWED, "TRACE isn't forwarded")
+        host, port = _parse_authority(url[1], default_port=80)
+        path = "/" + url[2].removeprefix("/")
+
+        # A server may close an idle connection just as it is reused, so only a request that can
+        # safely be sent again goes over an old one.
+        repeatable = request.method in (b"GET", b"HEAD") and _FRAMING.isdisjoint(
+            name for name, _ in request.headers
+        )
+        route, server = self.route, self._server
+        if repeatable and route and server and (route.host, route.port) == (host, port):
+            with contextlib.suppress(Declined):
+                return await self._exchange(server, _onward(request, route, path))
+        route, server = await self._dial(host, port, tunnel=False)
+        return await self._exchange(server, _onward(request, route, path))
+
+    async def _exchange(self, server: Peer, request: h11.Request) -> None:
+        # The body goes up meanwhile: a server may answer before it has read all of it.
+        upload = asyncio.create_task(self._upload(server, request))
+        try:
+            response = await self._await_response(server)
+            await self._guest.send(
+                h11.Response(
+                    status_code=response.status_code,
+                    reason=response.reason,
+                    headers=_end_to_end(response),
+                )
+            )
+            await server.pass_body_to(self._guest)
+        finally:
+            upload.cancel()
+            await asyncio.wait([upload])
+        if not server.start_over():
+            self._hang_up()
+
+    async def _upload(self, server: Peer, request: h11.Request) -> None:
+        try:
+            await server.send(request)
+            if self._guest.http.their_state is h11.SEND_BODY:
+                await self._guest.pass_body_to(server)
+            else:
+                await server.send(h11.EndOfMessage())
+        except _BROKEN:
+            server.wire.send_eof()  # which makes it answer, or close
+
+    async def _await_response(self, server: Peer) -> h11.Response:
+        with contextlib.suppress(*_BROKEN):
+            while isinstance(event := await server.receive(), h11.InformationalResponse):
+                if event.status_code == HTTPStatus.CONTINUE:
+                    await self._guest.send(h11.InformationalResponse(status_code=100, headers=[]))
+            if isinstance(event, h11.Response):
+                if event.status_code == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
+                    raise _upstream_declined(event)
+                return event
+        raise Declined(HTTPStatus.BAD_GATEWAY, f"{self.route} gave no HTTP response")
+
+    async def _dial(self, host: str | Address, port: int, *, tunnel: bool) -> tuple[Route, Peer]:
+        self._hang_up()
+        self.route = route = await self._dialer.route(host, port, tunnel=tunnel)
+        self._server = Peer(await self._dialer.connect(route), h11.CLIENT)
+        return route, self._server
+
+    def _hang_up(self) -> None:
+        if self._server:
+            self._server.wire.reset()
+        self.route = self._server = None
+
+    async def _part(self) -> None:
+        """Close in good order. Closing on unread data would reset, and lose the last answer."""
+        if self._server:
+            self._server.wire.close()
+        self._guest.wire.send_eof()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(2):
+                while await self._guest.wire.receive():
+                    pass
+        self._guest.wire.close()
+
+
+def turn_away(guest: Wire, message: str) -> None:
+    with contextlib.closing(guest), contextlib.suppress(OSError):
+        guest.socket.send(_own_response(HTTPStatus.SERVICE_UNAVAILABLE, message))
+        guest.socket.recv(MAX_HEADER_BYTES)
+
+
+def _own_response(status: HTTPStatus, message: str) -> bytes:
+    # The message is the reason phrase too, which is all that clients show of a failed CONNECT.
+    text = f"sandlease: {message}".encode("ascii", "replace")
+    return (
+        b"HTTP/1.1 %d %b\r\nContent-Type: text/plain\r\nContent-Length: %d\r\n"
+        b"Connection: close\r\n\r\n%b\n" % (status, text, len(text) + 1, text)
+    )
+
+
+def _parse_authority(text: str, default_port: int) -> tuple[str | Address, int]:
+    try:
+        host, port = split_port(text)
+        return parse_host(host), port or default_port
+    except ValueError as error:
+        raise Declined(HTTPStatus.BAD_REQUEST, f"{text[:80]} is no host and port") from error
+
+
+def _onward(request: h11.Request, route: Route, path: str) -> h11.Request:
+    # Both are rebuilt from what was checked, so that no later hop can read another host in them.
+    authority = str(route).removesuffix(":80")
+    return h11.Request(
+        method=request.method,
+        target=f"http://{authority}{path}" if route.hop else path,
+        headers=[
+            (b"Host", authority.encode()),
+            *(header for header in _end_to_end(request) if header[0].lower() != b"host"),
+            *_credentials(route),
+        ],
+    )
+
+
+async def _ask_for_tunnel(proxy: Peer, route: Route) -> None:
+    headers = [(b"Host", str(route).encode()), *_credentials(route)]
+    response = None
+    with contextlib.suppress(*_BROKEN):
+        async with asyncio.timeout(IDLE_SECONDS):
+            await proxy.send(h11.Request(method="CONNECT", target=str(route), headers=headers))
+            await proxy.send(h11.EndOfMessage())
+            response = await proxy.receive()
+    if not isinstance(response, h11.Response):
+        raise Declined(HTTPStatus.BAD_GATEWAY, "the host's upstream proxy gave no HTTP response")
+    if response.status_code >= 300:
+        raise _upstream_declined(response)
+
+
+def _upstream_declined(response: h11.Response) -> Declined:
+    return Declined(
+        HTTPStatus.BAD_GATEWAY, f"the host's upstream proxy answered {response.status_code}"
+    )
+
+
+def _credentials(route: Route) -> Headers:
+    if route.hop and route.hop.authorization:
+        return [(b"Proxy-Authorization", route.hop.authorization.encode())]
+    return []
+
+
+def _end_to_end(message: h11.Request | h11.Response) -> Headers:
+    dropped = set(_HOP_BY_HOP)
+    for name, value in message.headers:
+        if name == b"connection":
+            dropped |= {token.strip() for token in value.lower().split(b",")} - _FRAMING
+        elif name == b"transfer-encoding":
+            dropped.add(b"content-length")
+    return [header for header in message.headers.raw_items() if header[0].lower() not in dropped]

@@ -1,0 +1,126 @@
+"""Resolves a destination, checks it, and connects to the very address that was checked."""
+
+import asyncio
+import os
+import socket
+from http import HTTPStatus
+from ipaddress import ip_address
+
+from msgspec import Struct
+
+from sandlease.model.network import Address, join_port, parse_host, rules_of
+from sandlease.network.proxy.policy import Policy
+from sandlease.network.proxy.wire import Wire
+from sandlease.network.refusals import RefusalLog
+from sandlease.network.upstream import Hop, Upstream
+
+_SECONDS_FOR_ONE_ADDRESS = 4
+_SECONDS_FOR_THE_LAST = 30
+
+
+class Declined(Exception):
+    """The proxy's own answer to a request. The guest reads its message."""
+
+    def __init__(self, status: HTTPStatus, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Route(Struct, frozen=True):
+    host: str | Address
+    port: int
+    addresses: tuple[Address, ...]
+    """Those that the rules allow. Empty when only the upstream proxy can resolve the name."""
+    hop: Hop | None
+
+    def __str__(self) -> str:
+        return join_port(self.host, self.port)
+
+
+class Dialer:
+    def __init__(self, policy: Policy, upstream: Upstream, log: RefusalLog) -> None:
+        self.policy = policy
+        self._upstream = upstream
+        self._bypass = rules_of(upstream.bypass)
+        self._log = log
+
+    async def route(self, host: str | Address, port: int, *, tunnel: bool) -> Route:
+        # An unlisted name is never resolved, since a query alone can carry data out.
+        if objection := self.policy.objection(host, port, None):
+            raise self._refuse(host, port, objection)
+        resolved = await _resolve(host)
+
+        # The rules may have changed meanwhile, and nothing is awaited from here on.
+        objections = {a: self.policy.objection(host, port, a) for a in resolved or [None]}
+        if all(objections.values()):
+            raise self._refuse(host, port, str(next(iter(objections.values()))))
+        addresses = tuple(address for address in resolved if not objections[address])
+
+        hop = self._upstream.tunnels if tunnel else self._upstream.requests
+        if any(address.is_loopback for address in addresses) or any(
+            rule.covers(host, port) for rule in self._bypass
+        ):
+            hop = None
+        if hop and len(addresses) < len(resolved):
+            # The upstream proxy picks the address, so every one of them has to be allowed.
+            raise self._refuse(host, port, next(filter(None, objections.values())))
+        if not (addresses or hop):
+            raise Declined(HTTPStatus.BAD_GATEWAY, f"the name {host} doesn't resolve")
+        return Route(host, port, addresses, hop)
+
+    def still_allows(self, route: Route) -> bool:
+        return not any(
+            self.policy.objection(route.host, route.port, address)
+            for address in route.addresses or [None]
+        )
+
+    async def connect(self, route: Route) -> Wire:
+        try:
+            if route.hop:
+                return await _connect(await _resolve(route.hop.host), route.hop.port)
+            return await _connect(route.addresses, route.port)
+        except OSError as error:
+            whom = "the host's upstream proxy" if route.hop else route
+            cause = os.strerror(error.errno) if error.errno else str(error) or "timed out"
+            raise Declined(HTTPStatus.BAD_GATEWAY, f"can't connect to {whom}: {cause}") from error
+
+    def _refuse(self, host: str | Address, port: int, reason: str) -> Declined:
+        self._log.add(str(host), port, reason)
+        # The reason stays outside: it may tell of the host's own network.
+        return Declined(
+            HTTPStatus.FORBIDDEN, f"the sandbox's network rules refuse {join_port(host, port)}"
+        )
+
+
+async def _resolve(host: str | Address) -> tuple[Address, ...]:
+    """IPv4 comes first, because hosts with an IPv6 route that leads nowhere are common."""
+    if not isinstance(host, str):
+        return (host,)
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError):
+        return ()
+    addresses = (ip_address(parse_host(str(entry[4][0]).partition("%")[0])) for entry in found)
+    return tuple(sorted(dict.fromkeys(addresses), key=lambda address: address.version))
+
+
+async def _connect(addresses: tuple[Address, ...], port: int) -> Wire:
+    if not addresses:
+        raise OSError("its name doesn't resolve")
+    for address in addresses[:-1]:
+        try:
+            return await _connect_to(address, port, _SECONDS_FOR_ONE_ADDRESS)
+        except OSError:
+            continue
+    return await _connect_to(addresses[-1], port, _SECONDS_FOR_THE_LAST)
+
+
+async def _connect_to(address: Address, port: int, seconds: float) -> Wire:
+    wire = Wire(socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6))
+    try:
+        async with asyncio.timeout(seconds):
+            await asyncio.get_running_loop().sock_connect(wire.socket, (str(address), port))
+    except BaseException:
+        wire.close()
+        raise
+    return wire

@@ -1,0 +1,51 @@
+"""A connected socket. asyncio's streams would copy more, and can't end with a reset."""
+
+import asyncio
+import contextlib
+import socket
+import struct
+
+_CHUNK = 256 * 1024
+
+
+class Wire:
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        connection.setblocking(False)
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+
+    async def receive(self) -> bytes:
+        # A socket that is always ready never yields, and would hold up all the others.
+        await asyncio.sleep(0)
+        return await asyncio.get_running_loop().sock_recv(self.socket, _CHUNK)
+
+    async def send(self, data: bytes) -> None:
+        await asyncio.get_running_loop().sock_sendall(self.socket, data)
+
+    def send_eof(self) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def reset(self) -> None:
+        """Close so that the peer can't take a cut-off stream for a whole one."""
+        with contextlib.suppress(OSError):
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.close()
+
+
+async def tunnel(one: Wire, other: Wire) -> None:
+    """Copy both ways until both directions have ended, or either breaks."""
+
+    async def copy(source: Wire, sink: Wire) -> None:
+        while data := await source.receive():
+            await sink.send(data)
+        sink.send_eof()
+
+    async with asyncio.TaskGroup() as both:
+        both.create_task(copy(one, other))
+        both.create_task(copy(other, one))
