@@ -1,0 +1,212 @@
+"""The contract's files, moved by the guest's own utilities."""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import contextlib
+import errno
+import os
+import posixpath
+import stat
+from collections.abc import AsyncGenerator, AsyncIterable
+from datetime import UTC, datetime
+from typing import Literal
+
+from sandlease.contract.files import Files
+from sandlease.contract.process import Exit
+from sandlease.contract.shell.helpers import MAX_STDERR, Start, collect, helper
+from sandlease.errors import Unsupported
+from sandlease.model.records import FileInfo
+
+# How glibc, musl and the utilities themselves word each error.
+_ERRORS = {
+    "no such file or directory": errno.ENOENT,
+    "directory nonexistent": errno.ENOENT,
+    "nonexistent directory": errno.ENOENT,
+    "permission denied": errno.EACCES,
+    "operation not permitted": errno.EPERM,
+    "is a directory": errno.EISDIR,
+    "not a directory": errno.ENOTDIR,
+    "file exists": errno.EEXIST,
+    "directory not empty": errno.ENOTEMPTY,
+    "no space left on device": errno.ENOSPC,
+    "quota exceeded": errno.EDQUOT,
+    "read-only file system": errno.EROFS,
+    "name too long": errno.ENAMETOOLONG,
+    "too many levels of symbolic links": errno.ELOOP,
+    "symbolic link loop": errno.ELOOP,
+    "resource busy": errno.EBUSY,
+    "text file busy": errno.ETXTBSY,
+    "invalid argument": errno.EINVAL,
+}
+_KINDS: dict[int, Literal["file", "directory", "symlink"]] = {
+    stat.S_IFREG: "file",
+    stat.S_IFDIR: "directory",
+    stat.S_IFLNK: "symlink",
+}
+
+_FIELDS = "%f %s %u %g %Y"
+_FUNCTIONS = """
+fail() { echo "$1" >&2; exit 1; }
+exists() { stat "$1" >/dev/null || exit; }
+is_folder() { [ -d "$1" ] && [ ! -L "$1" ]; }
+no_stream() { [ ! -p "$1" ] || fail 'Invalid argument'; }
+"""
+_READ = 'no_stream "$1"; exec cat "$1"'
+_WRITE = """
+no_stream "$1"
+[ -e "$2" ] || mkdir -p "$2" || exit
+exists "$2/."
+[ -z "$3" ] || umask 077
+cat >"$1" || exit
+[ -z "$3" ] || chmod "$3" "$1"
+"""
+_STAT = f'stat $2 -c "{_FIELDS}" "$1" || exit; [ -n "$2" ] || [ ! -L "$1" ] || readlink "$1"'
+# A name holds no slash and a target no NUL, so those set them apart. An entry may vanish meanwhile.
+_LIST = rf"""
+exists "$1/."
+[ -r "$1" ] && cd "$1" || fail 'Permission denied'
+find . -mindepth 1 -maxdepth 1 -exec stat -c '/{_FIELDS} %n' {{}} + || [ $? = 1 ] || exit
+find . -mindepth 1 -maxdepth 1 -type l -exec sh -c \
+    'for link; do printf "\0%s\0" "${{link#./}}"; readlink "$link"; done' sh {{}} +
+exit 0
+"""
+_MKDIR = """
+[ -e "$1" ] || [ ! -e "$2" ] || exists "$2/."
+mkdir -p "$1"
+"""
+_REMOVE = """
+exists "$1"
+if ! is_folder "$1"; then rm -f "$1"; elif [ -n "$2" ]; then rm -rf "$1"; else rmdir "$1"; fi
+"""
+# Where rename(2) replaces a folder or refuses, mv would move into it. Older BusyBox has no -T.
+_RENAME = """
+exists "$1"
+[ "$1" != "$2" ] || exit 0
+case $2 in "$1"/*) fail 'Invalid argument';; esac
+if is_folder "$1"; then
+    if [ -e "$2" ] || [ -L "$2" ]; then rmdir "$2" || exit; fi
+elif is_folder "$2"; then
+    fail 'Is a directory'
+elif [ -d "$2" ]; then
+    rm -f "$2" || exit
+fi
+mv -f "$1" "$2"
+"""
+_PACK = 'exists "$1/."; exec tar -cf - -C "$1" .'
+_UNPACK = '[ -e "$1" ] || mkdir -p "$1" || exit; exists "$1/."; exec tar -xpof - -C "$1"'
+
+
+class ShellFiles(Files):
+    """`Files` over any `start` that keeps the contract. Each call is one command."""
+
+    def __init__(self, start: Start, user: str | None) -> None:
+        self._start = start
+        self._user = user
+
+    def read(self, path: str) -> AsyncGenerator[bytes]:
+        return self._stream(_READ, path)
+
+    async def write(self, path: str, chunks: AsyncIterable[bytes], mode: int | None) -> None:
+        octal = "" if mode is None else f"{mode:o}"
+        await self._call(_WRITE, path, posixpath.dirname(path), octal, feed=chunks)
+
+    async def stat(self, path: str, follow_symlinks: bool) -> FileInfo:
+        answer = await self._call(_STAT, path, "-L" if follow_symlinks else "")
+        fields, _, target = answer.partition("\n")
+        return _describe(path, fields, target)
+
+    async def list(self, path: str) -> builtins.list[FileInfo]:
+        entries, *links = (await self._call(_LIST, path)).split("\0")
+        targets = dict(zip(links[::2], links[1::2], strict=False))
+        parts = entries.split("/")
+        names = (line.removesuffix("\n") for line in parts[2::2])
+        return [
+            _describe(posixpath.join(path, name), fields, targets.get(name, ""))
+            for fields, name in zip(parts[1::2], names, strict=False)
+        ]
+
+    async def mkdir(self, path: str) -> None:
+        await self._call(_MKDIR, path, posixpath.dirname(path))
+
+    async def remove(self, path: str, recursive: bool) -> None:
+        await self._call(_REMOVE, path, "recursive" if recursive else "")
+
+    async def rename(self, path: str, new_path: str) -> None:
+        await self._call(_RENAME, path, new_path)
+
+    def pack(self, path: str) -> AsyncGenerator[bytes]:
+        return self._stream(_PACK, path)
+
+    async def unpack(self, path: str, chunks: AsyncIterable[bytes]) -> None:
+        await self._call(_UNPACK, path, feed=chunks)
+
+    async def _stream(self, script: str, path: str) -> AsyncGenerator[bytes]:
+        process = await self._start(helper(_FUNCTIONS + script, path, user=self._user))
+        async with contextlib.aclosing(process):
+            stderr = b""
+            while not isinstance(event := await process.receive(), Exit):
+                if event.stream == "stderr":
+                    stderr = (stderr + event.data)[-MAX_STDERR:]
+                    continue
+                try:
+                    yield event.data
+                except GeneratorExit:
+                    await process.kill()  # or it would read the rest for nobody
+                    raise
+        _check(event.code, stderr, path)
+
+    async def _call(
+        self, script: str, path: str, *arguments: str, feed: AsyncIterable[bytes] | None = None
+    ) -> str:
+        process = await self._start(
+            helper(_FUNCTIONS + script, path, *arguments, user=self._user, stdin=feed is not None)
+        )
+        async with contextlib.aclosing(process):
+            # A task group would wrap the caller's own exception in a group.
+            collecting = asyncio.create_task(collect(process))
+            try:
+                if feed is not None:
+                    with contextlib.suppress(BrokenPipeError):
+                        async for chunk in feed:
+                            await process.send(chunk)
+                        await process.close_stdin()
+                result = await collecting
+            finally:
+                if not collecting.cancel() and not collecting.cancelled():
+                    collecting.exception()
+        _check(result.exit_code, result.stderr_bytes, path)
+        return result.stdout_bytes.decode(errors="surrogateescape")
+
+
+def _check(code: int, stderr: bytes, path: str) -> None:
+    if code == 0:
+        return
+    said = stderr.decode(errors="replace").strip()
+    if code == 127:
+        raise Unsupported(f"the image lacks a utility that file calls need: {said[-200:]}")
+    for line in reversed(said.lower().splitlines()):
+        for words, number in _ERRORS.items():
+            if line.endswith(words):
+                raise OSError(number, os.strerror(number), path)
+    raise OSError(errno.EIO, said[-200:] or f"exit code {code}", path)
+
+
+def _describe(path: str, fields: str, target: str) -> FileInfo:
+    try:
+        bits, size, uid, gid, modified = fields.split()[:5]
+        mode = int(bits, 16)
+        return FileInfo(
+            name=posixpath.basename(path),
+            path=path,
+            kind=_KINDS.get(stat.S_IFMT(mode), "other"),
+            size=int(size),
+            mode=stat.S_IMODE(mode),
+            uid=int(uid),
+            gid=int(gid),
+            modified=datetime.fromtimestamp(int(modified), UTC),
+            target=target.removesuffix("\n") or None,
+        )
+    except (ValueError, OverflowError):
+        raise OSError(errno.EIO, f"the guest's stat answered {fields!r:.80}", path) from None

@@ -1,0 +1,105 @@
+"""A connection to the guest's loopback, relayed by whichever program the guest has."""
+
+import contextlib
+
+import anyio
+from anyio.abc import ByteStream
+
+from sandlease.contract.process import Exit, Process
+from sandlease.contract.shell.helpers import Start, helper
+from sandlease.errors import Unsupported
+
+# Each relay prints one byte once it is connected, and ends when the server has closed.
+_PERL = r"""
+use Socket;
+socket(S, AF_INET, SOCK_STREAM, 0) && connect(S, pack_sockaddr_in($ARGV[0], INADDR_LOOPBACK))
+    or socket(S, AF_INET6, SOCK_STREAM, 0)
+    && connect(S, Socket::pack_sockaddr_in6($ARGV[0], Socket::IN6ADDR_LOOPBACK())) or exit 1;
+sub copy { my ($from, $to) = @_; select $to; $| = 1; print or last while sysread $from, $_, 65536 }
+syswrite STDOUT, "+";
+defined(my $sender = fork) or exit 1;
+if ($sender) { copy(*S, *STDOUT); kill 9, $sender } else { copy(*STDIN, *S); shutdown S, 1 }
+"""
+_PYTHON = r"""
+import os, socket, sys, threading
+for host in "127.0.0.1", "::1":
+    try:
+        server = socket.create_connection((host, int(sys.argv[1])))
+        break
+    except OSError:
+        pass
+else:
+    sys.exit(1)
+def send():
+    for data in iter(lambda: os.read(0, 65536), b""):
+        server.sendall(data)
+    server.shutdown(socket.SHUT_WR)
+threading.Thread(target=send, daemon=True).start()
+data = b"+"
+while data:
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+    data = server.recv(65536)
+"""
+_BASH = 'exec 3<>"/dev/tcp/127.0.0.1/$1" || exit 1; printf +; cat <&0 >&3 & cat <&3; kill $!'
+# nc doesn't say when it has connected, so the kernel's table is asked for a listener first.
+_DIAL = r"""
+has() { command -v "$1" >/dev/null; }
+has perl && perl -MSocket -e 1 && exec perl -e "$2" "$1"
+has python3 && exec python3 -ISc "$3" "$1"
+has bash && exec bash -c "$4" bash "$1"
+has nc || exit 127
+listens() { grep -Eqs " ($1):$(printf %04X "$2") 0+:0000 0A " /proc/net/tcp /proc/net/tcp6; }
+listens '0+|0+(FFFF0000)?0100007F|0100007F' "$1" && printf + && exec nc 127.0.0.1 "$1"
+listens '0+01000000' "$1" && printf + && exec nc ::1 "$1"
+"""
+
+
+async def dial(start: Start, port: int) -> ByteStream:
+    process = await start(helper(_DIAL, str(port), _PERL, _PYTHON, _BASH, user=None, stdin=True))
+    try:
+        while not isinstance(event := await process.receive(), Exit):
+            if event.stream == "stdout":
+                return _Connection(process, event.data[1:])
+        if event.code == 127:
+            raise Unsupported("to reach a port, the image needs one of perl, python3, bash and nc")
+        raise ConnectionRefusedError(f"nothing listens on port {port} in the sandbox")
+    except BaseException:
+        await process.aclose()
+        raise
+
+
+class _Connection(ByteStream):
+    def __init__(self, relay: Process, received: bytes) -> None:
+        self._relay = relay
+        self._received = received
+        self._ended = False
+
+    async def receive(self, max_bytes: int = 65536) -> bytes:
+        while not self._received:
+            if self._ended:
+                raise anyio.EndOfStream
+            event = await self._relay.receive()
+            if isinstance(event, Exit):
+                self._ended = True
+            elif event.stream == "stdout":
+                self._received = event.data
+        data, self._received = self._received[:max_bytes], self._received[max_bytes:]
+        return data
+
+    async def send(self, item: bytes) -> None:
+        try:
+            await self._relay.send(item)
+        except BrokenPipeError as error:
+            raise anyio.BrokenResourceError from error
+
+    async def send_eof(self) -> None:
+        await self._relay.close_stdin()
+
+    async def aclose(self) -> None:
+        # A server that streams for ever only learns that we left when the relay dies.
+        with anyio.move_on_after(10, shield=True), contextlib.suppress(Exception):
+            if not self._ended:
+                self._ended = True
+                await self._relay.signal(9)
+        await self._relay.aclose()

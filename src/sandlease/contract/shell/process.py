@@ -1,0 +1,183 @@
+"""The host's half of a supervised command. `scripts` describes the guest's."""
+
+import asyncio
+import collections
+import contextlib
+import re
+from collections.abc import Awaitable, Callable
+from typing import Literal
+
+import anyio
+
+from sandlease.contract.process import Exit, Output, Process, Terminal
+from sandlease.contract.shell import scripts
+from sandlease.contract.shell.exec import Exec
+from sandlease.errors import ProviderUnavailable, SandboxGone
+
+_KILLED = 137
+_REST_OF_MARK_SECONDS = 0.25
+_MAX_BEFORE_START = 64 << 20
+
+
+class _MarkedStream:
+    """Finds the mark in a stream, however the engine has cut it into chunks."""
+
+    def __init__(self, mark: bytes) -> None:
+        self._mark = mark
+        self._line = re.compile(re.escape(mark) + rb" (\d{1,9})\r?\n")
+        self._tail = b""
+        self._released = 0
+        self.number: int | None = None
+        self.rest = b""
+
+    @property
+    def holding(self) -> bool:
+        return len(self._tail) > self._released
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Return what is surely the command's own output."""
+        if self.number is not None:
+            return b""
+        data, start = self._tail + chunk, self._released
+        end = data.find(self._mark)
+        if end >= 0 and (line := self._line.search(data, end)):
+            self.number, self.rest, self._tail = int(line[1]), data[line.end() :], b""
+            return data[start : line.start()]
+        end = data.rfind(self._mark[:1], -len(self._mark) - 12)
+        if end < 0 or not self._mark.startswith(data[end : end + len(self._mark)]):
+            end = len(data)
+        self._tail, self._released = data[end:], max(0, start - end)
+        return data[start:end]
+
+    def release(self) -> bytes:
+        held, self._released = self._tail[self._released :], len(self._tail)
+        return held
+
+
+class SupervisedProcess(Process):
+    def __init__(
+        self,
+        raw: Exec,
+        tag: scripts.Tag,
+        on_terminal: bool,
+        run_script: Callable[..., Awaitable[int]],
+    ) -> None:
+        self._raw = raw
+        self._tag = tag
+        self._on_terminal = on_terminal
+        self._run_script = run_script
+        self._streams: dict[Literal["stdout", "stderr"], _MarkedStream] = {
+            "stdout": _MarkedStream(tag.mark),
+            "stderr": _MarkedStream(tag.mark),
+        }
+        self._ready: collections.deque[Output] = collections.deque()
+        self._awaited: asyncio.Task[Output | Exit] | None = None
+        self._sending: set[anyio.CancelScope] = set()
+        self._pid = 0
+        self._exit: Exit | None = None
+
+    async def wait_until_started(self) -> None:
+        """From here on the command carries its tag, so `kill` can't miss it."""
+        header, said = _MarkedStream(self._tag.mark), bytearray()
+        while header.number is None:
+            event = await self._raw.receive()
+            if isinstance(event, Exit) or len(said) > _MAX_BEFORE_START:
+                reason = " ".join(said[:300].decode(errors="replace").split())
+                raise ProviderUnavailable(
+                    f"the sandbox couldn't start a command: {reason or 'it has no room for one'}"
+                )
+            said += event.data
+            if event.stream == "stdout":
+                header.feed(event.data)
+            else:
+                self._take(event)  # a quick command's stderr can overtake the mark
+        self._pid = header.number
+        self._take(Output("stdout", header.rest))
+
+    async def receive(self) -> Output | Exit:
+        while not self._ready:
+            if self._exit:
+                return self._exit
+            await self._advance()
+        return self._ready.popleft()
+
+    async def _advance(self) -> None:
+        if not self._awaited and any(stream.holding for stream in self._streams.values()):
+            # The rest of a mark follows at once. If nothing does, these bytes were output.
+            self._awaited = asyncio.create_task(self._raw.receive())
+            await asyncio.wait([self._awaited], timeout=_REST_OF_MARK_SECONDS)
+            if not self._awaited.done():
+                self._release()
+                return
+        if self._awaited:
+            await asyncio.wait([self._awaited])
+            event, self._awaited = self._awaited.result(), None
+        else:
+            event = await self._raw.receive()
+        if isinstance(event, Output):
+            self._take(event)
+        else:
+            await self._end_without_mark(event)
+
+    def _take(self, output: Output) -> None:
+        if data := self._streams[output.stream].feed(output.data):
+            self._ready.append(Output(output.stream, data))
+        code = self._streams["stdout"].number
+        if code is not None and self._streams["stderr"].number is not None:
+            self._end(Exit(code))
+
+    def _release(self) -> None:
+        for name, stream in self._streams.items():
+            if data := stream.release():
+                self._ready.append(Output(name, data))
+
+    async def _end_without_mark(self, ending: Exit) -> None:
+        """A terminal has no supervisor. Any other was killed, perhaps with its whole sandbox."""
+        code = ending.code if self._on_terminal else _KILLED
+        if code == _KILLED and await self._run_script(":") != 0:
+            raise SandboxGone("the sandbox died under the command")
+        self._release()
+        self._end(Exit(code, ending.faults))
+
+    def _end(self, ending: Exit) -> None:
+        self._exit = ending
+        for sending in self._sending:
+            sending.cancel()
+
+    async def send(self, data: bytes) -> None:
+        if not self._exit:
+            with anyio.CancelScope() as sending:
+                self._sending.add(sending)
+                try:
+                    return await self._raw.send(data)
+                finally:
+                    self._sending.remove(sending)
+        raise BrokenPipeError("the command has ended")
+
+    async def close_stdin(self) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            if self._on_terminal:
+                await self.send(b"\x04")
+            elif not self._exit:
+                await self._raw.close_stdin()
+
+    async def signal(self, number: int) -> None:
+        if not self._exit:
+            await self._run_script(scripts.SIGNAL, str(int(number)), str(self._pid))
+
+    async def kill(self) -> None:
+        # Once the command has ended, its pid may be another's.
+        leader = "none" if self._exit else str(self._pid)
+        if code := await self._run_script(scripts.KILL, str(self._tag.number), leader):
+            raise ProviderUnavailable(f"the sandbox couldn't kill the command (exit code {code})")
+
+    async def resize(self, terminal: Terminal) -> None:
+        if not self._exit:
+            await self._raw.resize(terminal)
+
+    async def aclose(self) -> None:
+        with anyio.CancelScope(shield=True):
+            if self._awaited:
+                self._awaited.cancel()
+                await asyncio.gather(self._awaited, return_exceptions=True)
+            await self._raw.aclose()

@@ -1,0 +1,65 @@
+"""One sandbox, reached through exec."""
+
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable
+from dataclasses import KW_ONLY, dataclass
+
+from anyio.abc import ByteStream
+
+from sandlease.contract.files import Files
+from sandlease.contract.process import Command, Exit, Process
+from sandlease.contract.shell import ports, scripts
+from sandlease.contract.shell.exec import Exec
+from sandlease.contract.shell.files import ShellFiles
+from sandlease.contract.shell.helpers import collect, helper
+from sandlease.contract.shell.process import SupervisedProcess
+from sandlease.model.records import Result
+
+
+@dataclass(frozen=True)
+class Shell:
+    """Gives a provider its `start`, `files` and `dial`. It holds no state, so make one per call."""
+
+    open_exec: Callable[[Command], Awaitable[Exec]]
+    """Runs a command's `argv` with its `user`, `stdin` and `terminal`, or raises `SandboxGone`."""
+    _: KW_ONLY
+    passes_env: bool = True
+    """Whether `open_exec` also sets `env`. If not, variables travel as arguments."""
+    padding: int = 0
+    """For an engine that drops unread output once a program has exited: the most it can drop."""
+
+    async def start(self, command: Command) -> Process:
+        tag = scripts.Tag()
+        raw = await self.open_exec(
+            scripts.supervised(command, tag, passes_env=self.passes_env, padding=self.padding)
+        )
+        control = functools.partial(self.control, user=command.user)
+        process = SupervisedProcess(raw, tag, command.terminal is not None, control)
+        try:
+            await process.wait_until_started()
+        except BaseException:
+            await process.aclose()
+            raise
+        return process
+
+    def files(self, user: str | None) -> Files:
+        return ShellFiles(self.start, user)
+
+    async def dial(self, port: int) -> ByteStream:
+        return await ports.dial(self.start, port)
+
+    async def run(self, script: str, *arguments: str, user: str | None = None) -> Result:
+        """Run a short script of the provider's own, with the standard folders first on its PATH."""
+        process = await self.start(helper(script, *arguments, user=user))
+        async with contextlib.aclosing(process):
+            return await collect(process)
+
+    async def control(self, script: str, *arguments: str, user: str | None) -> int:
+        """Run builtins that signal or kill, in one bare process, and return the exit code."""
+        argv = (scripts.SH, "-c", script, "sh", *arguments)
+        raw = await self.open_exec(Command(argv=argv, cwd="/", user=user))
+        async with contextlib.aclosing(raw):
+            while not isinstance(event := await raw.receive(), Exit):
+                pass
+            return event.code
