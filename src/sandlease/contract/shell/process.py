@@ -12,6 +12,7 @@ import anyio
 from sandlease.contract.process import Exit, Output, Process, Terminal
 from sandlease.contract.shell import scripts
 from sandlease.contract.shell.exec import Exec
+from sandlease.contract.values import Fault
 from sandlease.errors import ProviderUnavailable, SandboxGone
 
 _KILLED = 137
@@ -19,15 +20,21 @@ _REST_OF_MARK_SECONDS = 0.25
 _MAX_BEFORE_START = 64 << 20
 
 
+def out_of_memory(boot: str | None, kills: int) -> Fault:
+    message = "a process went over the sandbox's memory limit and was killed"
+    return Fault("OUT_OF_MEMORY", message, id=boot and f"oom-{boot}-{kills}")
+
+
 class _MarkedStream:
     """Finds the mark in a stream, however the engine has cut it into chunks."""
 
     def __init__(self, mark: bytes) -> None:
         self._mark = mark
-        self._line = re.compile(re.escape(mark) + rb" (\d{1,9})\r?\n")
+        self._line = re.compile(re.escape(mark) + rb" (\d{1,9}) (\d{1,9})\r?\n")
         self._tail = b""
         self._released = 0
         self.number: int | None = None
+        self.memory_kills = 0
         self.rest = b""
 
     @property
@@ -41,9 +48,10 @@ class _MarkedStream:
         data, start = self._tail + chunk, self._released
         end = data.find(self._mark)
         if end >= 0 and (line := self._line.search(data, end)):
-            self.number, self.rest, self._tail = int(line[1]), data[line.end() :], b""
+            self.number, self.memory_kills = int(line[1]), int(line[2])
+            self.rest, self._tail = data[line.end() :], b""
             return data[start : line.start()]
-        end = data.rfind(self._mark[:1], -len(self._mark) - 12)
+        end = data.rfind(self._mark[:1], -len(self._mark) - 22)
         if end < 0 or not self._mark.startswith(data[end : end + len(self._mark)]):
             end = len(data)
         self._tail, self._released = data[end:], max(0, start - end)
@@ -59,9 +67,12 @@ class SupervisedProcess(Process):
         self,
         raw: Exec,
         tag: scripts.Tag,
-        on_terminal: bool,
         run_script: Callable[..., Awaitable[int]],
+        *,
+        on_terminal: bool,
+        boot: str | None,
     ) -> None:
+        self._boot = boot
         self._raw = raw
         self._tag = tag
         self._on_terminal = on_terminal
@@ -122,9 +133,10 @@ class SupervisedProcess(Process):
     def _take(self, output: Output) -> None:
         if data := self._streams[output.stream].feed(output.data):
             self._ready.append(Output(output.stream, data))
-        code = self._streams["stdout"].number
+        code, kills = self._streams["stdout"].number, self._streams["stdout"].memory_kills
         if code is not None and self._streams["stderr"].number is not None:
-            self._end(Exit(code))
+            faults = (out_of_memory(self._boot, kills),) if code and kills else ()
+            self._end(Exit(code, faults))
 
     def _release(self) -> None:
         for name, stream in self._streams.items():

@@ -3,8 +3,11 @@ r"""The shell text that supervises a command in the guest.
 An engine's exec ends when its pipes close, and can't be signalled. So the command writes to pipes
 of our own, and a supervisor adds two things to its output:
 
-    MARK pid \n     on stdout, before the command starts
-    MARK code \n    on both streams, when the command itself has ended
+    MARK pid 0 \n        on stdout, before the command starts
+    MARK code kills \n   on both streams, when the command itself has ended
+
+`kills` is how many processes the guest's cgroup has ever lost to its memory limit, or 0 if it lost
+none while the command ran.
 
 Every descendant inherits two copies of the command's tag, by which `KILL` finds it: a variable,
 and a huge soft RLIMIT_RSS. Linux ignores that limit, and it survives `env -i`.
@@ -31,18 +34,32 @@ _PIECE = 30_000  # characters: Linux takes 128 KiB in one variable
 # Once the engine hangs up, the first cat fails and the second keeps background jobs from blocking
 # or dying of SIGPIPE. The supervisor's own stderr is closed off, since shells report signals there.
 _SUPERVISE = r"""
+{count_kills}
 relay() {{ trap '' HUP INT TERM; {environment}; cat || exec cat >/dev/null; }}
+[ -x /bin/cat ] || command -v cat >/dev/null || {{ echo 'the image has no cat' >&2; exit; }}
 for _setsid in /usr/bin/setsid /bin/setsid ''; do [ -x "$_setsid" ] && break; done
 exec 3>&2 2>/dev/null
 {{ {{
     trap : HUP INT TERM
+    count_kills
+    _before=$_kills
     $_setsid /bin/sh -c '{launch}' sh 3>&-
-    set -- $?
-    printf '{mark} %d\n' $1 >&4
-    printf '{mark} %d\n%{padding}s' $1 ''
+    _code=$?
+    count_kills
+    [ $_kills != $_before ] || _kills=0
+    printf '{mark} %d %d\n' $_code $_kills >&4
+    printf '{mark} %d %d\n%{padding}s' $_code $_kills ''
     printf '%{padding}s' '' >&4
 }} | relay >&3 4>&-; }} 4>&1 | relay
 """
+
+COUNT_KILLS = """count_kills() {
+    for _file in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; do
+        [ -r $_file ] || continue
+        while read -r _name _kills; do [ "$_name" != oom_kill ] || return 0; done <$_file
+    done
+    _kills=0
+}"""
 
 # Stops each process as it is found, so that none can fork or lose its parent meanwhile. It uses
 # only builtins, since a guest that needs it may have no room for another process.
@@ -108,6 +125,7 @@ def supervised(command: Command, tag: Tag, *, passes_env: bool, padding: int) ->
         env["SANDLEASE_RUN"] = launch
     else:
         env["SANDLEASE_RUN"] = _SUPERVISE.format(
+            count_kills=COUNT_KILLS,
             environment=HELPER_ENVIRONMENT,
             launch=launch,
             mark=tag.mark_for_printf,
@@ -136,7 +154,7 @@ def _launcher(command: Command, tag: Tag) -> str:
         "" if command.terminal else "exec 2>&1 >&4 4>&-",
         f"ulimit -S -m {tag.kibibytes} 2>/dev/null",
         f"export SANDLEASE_COMMAND='{tag.number}'",
-        f"printf '{tag.mark_for_printf} %d\\n' $$",
+        f"printf '{tag.mark_for_printf} %d 0\\n' $$",
         f"cd {_quote(command.cwd)} 2>/dev/null ||"
         f" {{ printf '%s\\n' {_quote(no_folder)} >&2; exit 126; }}",
         "unset OLDPWD",

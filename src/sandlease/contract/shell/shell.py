@@ -13,7 +13,8 @@ from sandlease.contract.shell import ports, scripts
 from sandlease.contract.shell.exec import Exec
 from sandlease.contract.shell.files import ShellFiles
 from sandlease.contract.shell.helpers import collect, helper
-from sandlease.contract.shell.process import SupervisedProcess
+from sandlease.contract.shell.process import SupervisedProcess, out_of_memory
+from sandlease.contract.values import Fault
 from sandlease.model.records import Result
 
 
@@ -28,6 +29,8 @@ class Shell:
     """Whether `open_exec` also sets `env`. If not, variables travel as arguments."""
     padding: int = 0
     """For an engine that drops unread output once a program has exited: the most it can drop."""
+    boot: str | None = None
+    """Names this boot of the guest, so that a fault seen twice is recorded once."""
 
     async def start(self, command: Command) -> Process:
         tag = scripts.Tag()
@@ -35,7 +38,8 @@ class Shell:
             scripts.supervised(command, tag, passes_env=self.passes_env, padding=self.padding)
         )
         control = functools.partial(self.control, user=command.user)
-        process = SupervisedProcess(raw, tag, command.terminal is not None, control)
+        on_terminal = command.terminal is not None
+        process = SupervisedProcess(raw, tag, control, on_terminal=on_terminal, boot=self.boot)
         try:
             await process.wait_until_started()
         except BaseException:
@@ -54,6 +58,12 @@ class Shell:
         process = await self.start(helper(script, *arguments, user=user))
         async with contextlib.aclosing(process):
             return await collect(process)
+
+    async def memory_faults(self) -> tuple[Fault, ...]:
+        """The latest kill for memory in this boot, if any, whichever command it struck."""
+        answer = await self.run(f"{scripts.COUNT_KILLS}; count_kills; printf %d $_kills")
+        kills = int(answer.stdout_bytes[:9]) if answer.stdout_bytes.isdigit() else 0
+        return (out_of_memory(self.boot, kills),) if kills else ()
 
     async def control(self, script: str, *arguments: str, user: str | None) -> int:
         """Run builtins that signal or kill, in one bare process, and return the exit code."""
