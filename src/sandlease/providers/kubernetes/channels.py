@@ -1,0 +1,55 @@
+"""The WebSocket that carries an exec or a port-forward. A message's first byte names its stream."""
+
+import asyncio
+import contextlib
+import contextvars
+from collections.abc import Awaitable, Callable
+
+import aiohttp
+import anyio
+
+_KEEPALIVE_SECONDS = 10
+_MESSAGE_BYTES = 1 << 15
+
+
+class Channels:
+    def __init__(
+        self, socket: aiohttp.ClientWebSocketResponse, pod_dies: Callable[[float], Awaitable[bool]]
+    ) -> None:
+        """`pod_dies` waits that many seconds at most for the pod's death."""
+        self._socket = socket
+        self._keeper = asyncio.create_task(self._keep(pod_dies), context=contextvars.Context())
+
+    async def receive(self) -> tuple[int, bytes] | None:
+        """The next stream's number and bytes, or None at the end."""
+        while (message := await self._socket.receive()).type is aiohttp.WSMsgType.BINARY:
+            if len(message.data) > 1:
+                return message.data[0], message.data[1:]
+        return None
+
+    async def send(self, channel: int, data: bytes) -> None:
+        try:
+            for start in range(0, len(data), _MESSAGE_BYTES):
+                piece = data[start : start + _MESSAGE_BYTES]
+                await self._socket.send_bytes(bytes([channel]) + piece)
+        except (aiohttp.ClientError, OSError) as error:
+            raise BrokenPipeError("the connection to the pod has closed") from error
+
+    async def aclose(self) -> None:
+        self._keeper.cancel()
+        await self._hang_up()
+
+    async def _hang_up(self) -> None:
+        # The peer's answer may be stuck behind input that nobody reads, so it isn't awaited.
+        with anyio.move_on_after(0, shield=True):
+            await self._socket.close()
+
+    async def _keep(self, pod_dies: Callable[[float], Awaitable[bool]]) -> None:
+        """Keep proxies from closing a quiet connection, and end one whose node has vanished."""
+        await anyio.sleep(_KEEPALIVE_SECONDS)
+        while not self._socket.closed and not await pod_dies(1):
+            # Not a ping, whose answer would be late whenever a slow reader holds up the stream.
+            with anyio.move_on_after(1), contextlib.suppress(aiohttp.ClientError, OSError):
+                await self._socket.send_bytes(b"")
+            await anyio.sleep(_KEEPALIVE_SECONDS)
+        await self._hang_up()

@@ -1,0 +1,226 @@
+"""The life of the Jobs that hold sandboxes, in one namespace."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import AsyncGenerator, Callable
+
+import anyio
+
+from sandlease.contract import Created, Ref, Request, State
+from sandlease.errors import ProviderUnavailable, SandboxGone, SandleaseError
+from sandlease.providers.kubernetes import diagnosis, manifests
+from sandlease.providers.kubernetes.client import Absent, Client, Query
+from sandlease.providers.kubernetes.guest import Guest
+from sandlease.providers.kubernetes.mirror import Mirror
+from sandlease.providers.kubernetes.objects import (
+    KEY_LABEL,
+    LEDGER_LABEL,
+    Event,
+    Job,
+    NetworkPolicy,
+    Object,
+    Pod,
+    Secret,
+    VolumeClaim,
+)
+from sandlease.providers.kubernetes.settings import Settings
+
+_SLOW_START_SECONDS = 2.0
+_REMOVAL_SECONDS = 20.0
+
+
+def _of_ledger(ledger: str) -> Query:
+    return [("labelSelector", f"{LEDGER_LABEL}={ledger}")]
+
+
+def _of_sandbox(ref: Ref) -> Query:
+    return [("labelSelector", f"{LEDGER_LABEL}={ref.ledger},{KEY_LABEL}={ref.key}")]
+
+
+class Jobs:
+    def __init__(self, client: Client, settings: Settings) -> None:
+        self.client = client
+        self._settings = settings
+        self._pod_mirrors: dict[str, Mirror[Pod]] = {}
+        self._warnings = Mirror(client, Event, [("fieldSelector", "type=Warning")])
+
+    async def aclose(self) -> None:
+        for mirror in self._pod_mirrors.values():
+            await mirror.aclose()
+        await self._warnings.aclose()
+        await self.client.aclose()
+
+    def guest(self, ref: Ref) -> Guest:
+        return Guest(
+            self.client,
+            functools.partial(self._pod_name, ref),
+            functools.partial(self._dies_within, ref),
+        )
+
+    async def create(self, request: Request) -> Created:
+        key, asked_at = request.ref.key, time.time()
+        job = await self.client.create(Job, manifests.job(request, self._settings))
+        # These need the Job's uid, and the pod must not start before them.
+        await self.client.create(NetworkPolicy, manifests.network_policy(request, job))
+        if manifests.pod_variables(request.spec):
+            await self.client.create(Secret, manifests.secret(request, job))
+        await self.client.patch(Job, key, manifests.START)
+
+        pod = await self._wait_until_running(request)
+        ref = Ref(key, request.ref.ledger, pod.metadata.name)
+        return Created(
+            native=ref.native,
+            workdir=await self.guest(ref).furnish(request.spec),
+            isolation=self._settings.runtime_for(request.spec.isolation)[0],
+            expires_at=None if request.lifetime is None else asked_at + request.lifetime,
+        )
+
+    async def renew(self, ref: Ref, lifetime: float | None) -> float | None:
+        job, now = await self._job(ref), time.time()
+        if job is None or job.ending:
+            raise SandboxGone("the sandbox's Job has ended")
+        # Both times are the cluster's, so a wrong clock here can't shorten the deadline.
+        elapsed = now + self.client.clock_offset - job.started_at
+        seconds = manifests.deadline_seconds(elapsed, lifetime)
+        await self.client.patch(Job, ref.key, {"spec": {"activeDeadlineSeconds": seconds}})
+        return None if lifetime is None else now + lifetime
+
+    async def find(self, ledger: str) -> list[Ref]:
+        keys: set[str] = set()
+        for kind in (Job, Pod, Secret, NetworkPolicy):
+            keys |= {item.key for item in (await self.client.list(kind, _of_ledger(ledger))).items}
+        return [Ref(key, ledger) for key in sorted(keys) if key]
+
+    async def inspect(self, ref: Ref) -> State | None:
+        # The Job is read second, so that it is at least as new as the pod that it must explain.
+        pod, job = await self._pod(ref), await self._job(ref)
+        if job:
+            return diagnosis.state_of(job, pod or self._last_of_pod(ref))
+        for kind in (Pod, Secret, NetworkPolicy):
+            if await self._any(kind, ref):
+                return State("deleting")
+        return None
+
+    async def destroy(self, ref: Ref) -> None:
+        """The pod goes first, since deleting the Job would lift its NetworkPolicy as it ran."""
+        if job := await self._job(ref):
+            with contextlib.suppress(Absent):
+                await self.client.patch(Job, ref.key, manifests.STOP)
+        await self.client.delete(Secret, query=_of_sandbox(ref))
+        await self.client.delete(Pod, query=_of_sandbox(ref))
+        if pod := await self._pod(ref):
+            mirror = self._pods(ref)
+            await self._wait(ref, lambda: not mirror.present(ref.key), _REMOVAL_SECONDS)
+            if await self._pod(ref):
+                raise ProviderUnavailable(
+                    f"the node {pod.spec.node_name} hasn't confirmed that the pod "
+                    f"{pod.metadata.name} has stopped. If that node is gone for good, delete it"
+                )
+        if job:
+            await self.client.delete(Job, ref.key)
+        await self.client.delete(NetworkPolicy, query=_of_sandbox(ref))
+
+    async def watch(self, ref: Ref) -> AsyncGenerator[None]:
+        mirror, news = self._pods(ref), asyncio.Event()
+        with mirror.subscribed(ref.key, news):
+            while True:
+                news.clear()
+                if mirror.failure and not mirror.failure.retryable:
+                    raise mirror.failure
+                yield
+                await news.wait()
+
+    async def delete_claim(self, drive: Ref) -> None:
+        query, news = _of_sandbox(drive), asyncio.Event()
+        await self.client.delete(VolumeClaim, query=query)
+        async with contextlib.aclosing(Mirror(self.client, VolumeClaim, query)) as claims:
+            with claims.subscribed(drive.key, news), anyio.move_on_after(_REMOVAL_SECONDS):
+                while not claims.synced or claims.present(drive.key):
+                    await news.wait()
+                    news.clear()
+                return
+        raise ProviderUnavailable(f"the cluster still holds the volume claim {drive.key}")
+
+    def _pods(self, ref: Ref) -> Mirror[Pod]:
+        if ref.ledger not in self._pod_mirrors:
+            self._pod_mirrors[ref.ledger] = Mirror(self.client, Pod, _of_ledger(ref.ledger))
+        return self._pod_mirrors[ref.ledger]
+
+    async def _job(self, ref: Ref) -> Job | None:
+        job = await self.client.get(Job, ref.key)
+        return job if job and job.metadata.labels.get(LEDGER_LABEL) == ref.ledger else None
+
+    async def _pod(self, ref: Ref) -> Pod | None:
+        return next(iter((await self.client.list(Pod, _of_sandbox(ref))).items), None)
+
+    async def _any(self, kind: type[Object], ref: Ref) -> bool:
+        return bool((await self.client.list(kind, _of_sandbox(ref))).items)
+
+    def _last_of_pod(self, ref: Ref) -> Pod | None:
+        """What the watch last saw of a pod that is gone, if that tells how it ended."""
+        mirror = self._pods(ref)
+        seen = [mirror.departed(ref.key), *mirror.present(ref.key)]
+        return next((pod for pod in seen if pod and diagnosis.has_ended(pod)), None)
+
+    async def _pod_name(self, ref: Ref) -> str:
+        if ref.native:
+            return ref.native
+        if pod := await self._pod(ref):
+            return pod.metadata.name
+        raise SandboxGone("the sandbox has no pod")
+
+    async def _dies_within(self, ref: Ref, seconds: float) -> bool:
+        mirror = self._pods(ref)
+        if not await self._wait(
+            ref, lambda: all(map(diagnosis.has_ended, mirror.present(ref.key))), seconds
+        ):
+            return False
+        with contextlib.suppress(SandleaseError):  # A watch that lags may only have missed it.
+            pod = await self._pod(ref)
+            return pod is None or diagnosis.has_ended(pod)
+        return False
+
+    async def _wait(self, ref: Ref, condition: Callable[[], bool], seconds: float) -> bool:
+        mirror, news = self._pods(ref), asyncio.Event()
+        with mirror.subscribed(ref.key, news), anyio.move_on_after(seconds):
+            while not (mirror.synced and condition()):
+                await news.wait()
+                news.clear()
+            return True
+        return False
+
+    async def _wait_until_running(self, request: Request) -> Pod:
+        key, pods, news = request.ref.key, self._pods(request.ref), asyncio.Event()
+        with pods.subscribed(key, news):
+            # Most pods start before the warnings of the whole namespace are worth a watch.
+            with anyio.move_on_after(_SLOW_START_SECONDS):
+                return await self._follow_start(request, news)
+            # This ends just ahead of the core's own limit, which couldn't say what was wrong.
+            patience = self._settings.create_timeout * 0.95 - _SLOW_START_SECONDS
+            with self._warnings.subscribed(key, news):
+                with anyio.move_on_after(patience):
+                    return await self._follow_start(request, news)
+                warnings = [warning.message for warning in self._warnings.present(key)]
+        reason = warnings[-1] if warnings else pods.failure or "the node may still be pulling"
+        raise ProviderUnavailable(
+            f"the pod didn't start within the provider's create_timeout: {reason!s:.600}"
+        )
+
+    async def _follow_start(self, request: Request, news: asyncio.Event) -> Pod:
+        key, pods, settings = request.ref.key, self._pods(request.ref), self._settings
+        image = str(request.spec.image or settings.image)
+        while True:
+            news.clear()
+            if pods.failure and not pods.failure.retryable:
+                raise pods.failure
+            if pod := next(iter(pods.present(key)), pods.departed(key)):
+                if error := diagnosis.why_pod_wont_start(pod, image, settings.wait_for_nodes):
+                    raise error
+                if pod.container.running:
+                    return pod
+            for warning in self._warnings.present(key):
+                if error := diagnosis.why_job_wont_start(warning):
+                    raise error
+            await news.wait()

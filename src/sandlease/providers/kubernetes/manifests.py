@@ -1,0 +1,188 @@
+"""The objects that make up a sandbox or a drive. Pure functions of a request and the settings."""
+
+import base64
+import math
+import re
+from typing import Any
+
+from sandlease.contract import Ref, Request, Spec
+from sandlease.contract.shell.scripts import SH
+from sandlease.providers.kubernetes import policy, scripts
+from sandlease.providers.kubernetes.objects import (
+    DESTROYING_ANNOTATION,
+    KEY_LABEL,
+    LEDGER_LABEL,
+    Job,
+    Pod,
+)
+from sandlease.providers.kubernetes.settings import Settings
+
+Manifest = dict[str, Any]
+
+START: Manifest = {"spec": {"parallelism": 1}}
+# With its deadline past, the cluster finishes the delete even if we can't.
+STOP: Manifest = {
+    "metadata": {"annotations": {DESTROYING_ANNOTATION: "true"}},
+    "spec": {"parallelism": 0, "activeDeadlineSeconds": 1},
+}
+
+# What root needs to install packages and to act as the image's other users.
+_ROOT_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID"]
+_DRIVE_GROUP = 65534
+# Without these, autoscalers evict a Job's pod whenever they want its node back.
+_DO_NOT_EVICT = {
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "karpenter.sh/do-not-disrupt": "true",
+}
+_POD_VARIABLE = re.compile(r"(?!LD_)[A-Za-z_][A-Za-z0-9_]{0,252}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def deadline_seconds(elapsed: float, lifetime: float | None) -> int | None:
+    """The cluster counts from a start that it rounds down, which the extra second makes up for."""
+    return None if lifetime is None else max(1, math.ceil(elapsed + lifetime) + 1)
+
+
+def job(request: Request, settings: Settings) -> Manifest:
+    """A Job with no pod yet. Its deadline already counts, which a suspended Job's doesn't."""
+    disrupted = {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget"}]}
+    return {
+        "metadata": _metadata(request.ref),
+        "spec": {
+            "parallelism": 0,
+            "completions": 1,
+            "backoffLimit": 0,  # A second pod would pass for the first, without its files.
+            "podFailurePolicy": {"rules": [disrupted]},  # Keeps the cause once the pod is gone.
+            "activeDeadlineSeconds": deadline_seconds(0, request.lifetime),
+            "ttlSecondsAfterFinished": settings.keep_finished,
+            "template": {
+                "metadata": {"labels": _labels(request.ref), "annotations": _DO_NOT_EVICT},
+                "spec": _pod(request, settings),
+            },
+        },
+    }
+
+
+def pod_variables(spec: Spec) -> dict[str, str]:
+    """The part of `env` that the whole pod gets. Commands get all of it, over their own exec.
+
+    Left out are what the cluster can't carry, and the loader's variables, which would also steer
+    the programs that run as root before a command takes on its user.
+    """
+    return {
+        name: value
+        for name, value in spec.env.items()
+        if _POD_VARIABLE.fullmatch(name) and not _SURROGATE.search(value)
+    }
+
+
+def secret(request: Request, owner: Job) -> Manifest:
+    data = {
+        name: base64.b64encode(value.encode()).decode()
+        for name, value in pod_variables(request.spec).items()
+    }
+    return {"metadata": _metadata(request.ref, owner), "immutable": True, "data": data}
+
+
+def network_policy(request: Request, owner: Job) -> Manifest:
+    pod = {"podSelector": {"matchLabels": {KEY_LABEL: request.ref.key}}}
+    return {
+        "metadata": _metadata(request.ref, owner),
+        "spec": pod | policy.traffic_rules(request.spec.network),
+    }
+
+
+def volume_claim(drive: Ref, settings: Settings) -> Manifest:
+    return {
+        "metadata": _metadata(drive),
+        "spec": {
+            "accessModes": [settings.drive_access_mode],
+            "storageClassName": settings.storage_class,
+            "resources": {"requests": {"storage": str(settings.drive_bytes)}},
+        },
+    }
+
+
+def _labels(ref: Ref) -> dict[str, str]:
+    return {
+        "app.kubernetes.io/managed-by": "sandlease",
+        KEY_LABEL: ref.key,
+        LEDGER_LABEL: ref.ledger,
+    }
+
+
+def _metadata(ref: Ref, owner: Job | None = None) -> Manifest:
+    metadata: Manifest = {"name": ref.key, "labels": _labels(ref)}
+    if owner:
+        metadata["ownerReferences"] = [
+            {"apiVersion": "batch/v1", "kind": "Job", "name": ref.key, "uid": owner.metadata.uid}
+        ]
+    return metadata
+
+
+def _pod(request: Request, settings: Settings) -> Manifest:
+    spread = {
+        "topologyKey": "kubernetes.io/hostname",
+        "maxSkew": 1,
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": {LEDGER_LABEL: request.ref.ledger}},
+    }
+    claims = sorted({request.drives[mount.drive].key for mount in request.spec.drives})
+    return {
+        "restartPolicy": "Never",
+        # Zero would drop the pod from the API while its processes still run.
+        "terminationGracePeriodSeconds": 1,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "securityContext": _pod_security(request.spec, settings),
+        "runtimeClassName": settings.runtime_for(request.spec.isolation)[1],
+        "nodeSelector": {"kubernetes.io/os": "linux"} | settings.node_selector,
+        "tolerations": settings.tolerations,
+        "topologySpreadConstraints": [spread],
+        "imagePullSecrets": [{"name": name} for name in settings.image_pull_secrets],
+        "volumes": [{"name": key, "persistentVolumeClaim": {"claimName": key}} for key in claims],
+        "containers": [_container(request, settings)],
+    }
+
+
+def _pod_security(spec: Spec, settings: Settings) -> Manifest:
+    security: Manifest = {"seccompProfile": {"type": "RuntimeDefault"}}
+    if settings.pod_ids:
+        uid, gid = settings.pod_ids
+        security |= {"runAsUser": uid, "runAsGroup": gid, "runAsNonRoot": True}
+    elif spec.user:
+        # An exec always has the pod's user, and only root can then become another.
+        security |= {"runAsUser": 0, "runAsGroup": 0}
+    if spec.drives:
+        security |= {"fsGroup": _DRIVE_GROUP, "fsGroupChangePolicy": "OnRootMismatch"}
+    return security
+
+
+def _container(request: Request, settings: Settings) -> Manifest:
+    spec = request.spec
+    resources = {}
+    if spec.cpus:
+        resources["cpu"] = f"{max(1, round(spec.cpus * 1000))}m"
+    if spec.memory:
+        resources["memory"] = str(spec.memory)
+    kept = [] if settings.pod_ids else _ROOT_CAPABILITIES
+    return {
+        "name": Pod.CONTAINER,
+        "image": spec.image.name if spec.image else settings.image,
+        "command": [SH, "-c", scripts.INIT],
+        "envFrom": [{"secretRef": {"name": request.ref.key}}] if pod_variables(spec) else [],
+        "resources": {"requests": resources, "limits": resources},
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"], "add": [*kept, "NET_BIND_SERVICE"]},
+        },
+        "volumeMounts": [
+            {
+                "name": request.drives[mount.drive].key,
+                "mountPath": mount.target,
+                "subPath": mount.subpath,
+                "readOnly": mount.read_only,
+            }
+            for mount in spec.drives
+        ],
+    }

@@ -1,0 +1,68 @@
+"""The provider's settings, and what follows from them alone."""
+
+import re
+from dataclasses import field
+from typing import Literal, get_args
+
+from sandlease.contract import Provider
+from sandlease.errors import InvalidSettings, Unsupported
+from sandlease.model.spec import Isolation
+from sandlease.model.units import parse_size
+
+_LEVELS: tuple[Isolation, ...] = get_args(Isolation)
+
+
+class Settings(Provider):
+    kubeconfig: str | None = None
+    """By default $KUBECONFIG, then ~/.kube/config, then the service account of this pod."""
+    context: str | None = None
+    namespace: str | None = None
+    enforces_network_policy: bool = False
+    """Every cluster accepts a NetworkPolicy, but only some obey it, and none says which it is."""
+
+    image: str = "python:3.13-slim"
+    """For a sandbox that names none."""
+    image_pull_secrets: list[str] = field(default_factory=list)
+    run_as: str | None = None
+    """A "UID:GID" for every pod, as the `restricted` Pod Security Standard needs."""
+    runtime_classes: dict[Isolation, str] = field(default_factory=dict)
+    """The RuntimeClass that gives each level of `isolation`."""
+    node_selector: dict[str, str] = field(default_factory=dict)
+    tolerations: list[dict[str, str | int]] = field(default_factory=list)
+    wait_for_nodes: bool = False
+    """Wait for an autoscaler, in place of failing, when no node can take a pod."""
+
+    storage_class: str | None = None
+    drive_size: str = "10GiB"
+    drive_access_mode: Literal["ReadWriteOnce", "ReadWriteMany"] = "ReadWriteOnce"
+
+    keep_finished: int = 300
+    """Seconds for which the cluster keeps the Job of a dead sandbox, and so its cause of death."""
+    create_timeout: float = 300.0  # It includes the node's pull.
+    rolling_deadline: float | None = 600.0
+    settling_time: float = 10.0
+
+    @property
+    def drive_bytes(self) -> int:
+        return parse_size(self.drive_size, "the kubernetes provider's drive_size")
+
+    @property
+    def pod_ids(self) -> tuple[int, int] | None:
+        if self.run_as is None:
+            return None
+        if not (ids := re.fullmatch(r"([1-9][0-9]{0,9})(?::([0-9]{1,10}))?", self.run_as.strip())):
+            raise InvalidSettings(
+                "the kubernetes provider's run_as must be numeric and not root, "
+                f"such as '1000:1000', not {self.run_as!r:.80}"
+            )
+        return int(ids[1]), int(ids[2] or ids[1])
+
+    def runtime_for(self, least: Isolation) -> tuple[Isolation, str | None]:
+        """The weakest level on offer that is strong enough, and its RuntimeClass."""
+        for level in _LEVELS[_LEVELS.index(least) :]:
+            if level == "process" or level in self.runtime_classes:
+                return level, self.runtime_classes.get(level)
+        raise Unsupported(
+            f"isolation={least!r} needs a RuntimeClass. Name the cluster's in the provider's "
+            f'settings: runtime_classes = {{ {least} = "NAME" }}'
+        )
