@@ -1,0 +1,210 @@
+"""The cache's format on disk. Everything here blocks.
+
+    layers/DIFF_ID/{tar,index}         a layer as it arrived, and its checked entries
+    images/ID/{record,config,derived}  each further hard link to `record` is a pin
+    aliases/KEY                        the image that a name, an archive or a context gave
+    unpacked/MAP/{ids,CHAIN}           overlayfs folders, for each id map
+    unpacked/MAP/.WORK.CHAIN           the same, half made or half deleted
+    work/WORK                          scratch space, alive while locks/WORK is held
+
+Things appear and vanish by rename alone, so readers take no lock and a kill leaves only scratch.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import os
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from sandlease.errors import InUse, ProviderUnavailable
+from sandlease.images.idmap import IdMap
+
+_Stored = TypeVar("_Stored")
+
+
+class StoredImage(Struct, frozen=True, kw_only=True):
+    id: str
+    """The digest of its config, which is also Docker's id for it."""
+    layers: tuple[str, ...]
+    """Diff ids, lowest first."""
+    env: dict[str, str]
+    user: str | None
+    workdir: str | None
+    size: int
+    """Of its uncompressed layers."""
+    added_at: float
+
+
+class Source(Struct, frozen=True):
+    """Where an image came from. `stamp` changes whenever an archive or a context does."""
+
+    form: Literal["name", "archive", "context"]
+    location: str
+    stamp: str = ""
+
+    @property
+    def key(self) -> str:
+        # The same context is the same image wherever it lies.
+        identity = self.stamp if self.form == "context" else self.location
+        return hashlib.sha256(f"{self.form}:{identity}".encode()).hexdigest()
+
+
+class Alias(Struct, frozen=True):
+    source: Source
+    image: str
+
+
+class Cache:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.layers = root / "layers"
+        self.images = root / "images"
+        self.aliases = root / "aliases"
+        self.unpacked = root / "unpacked"
+        self.work = root / "work"
+        self.locks = root / "locks"
+        self.lock = self.locks / "cache"
+
+    def create(self) -> None:
+        # Unpacked layers hold setuid files, which no other user of the host may reach.
+        parts = (self.layers, self.images, self.aliases, self.unpacked, self.work, self.locks)
+        try:
+            for folder in (self.root.parent.parent, self.root.parent, self.root, *parts):
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+            self.root.chmod(0o700)
+        except OSError as error:
+            raise ProviderUnavailable(f"the image cache can't be made: {error}") from None
+
+    def image_folder(self, image_id: str) -> Path:
+        return self.images / hex_of(image_id)
+
+    def layer_folders(self, image: StoredImage) -> list[Path]:
+        return [self.layers / hex_of(diff_id) for diff_id in image.layers]
+
+    def map_folder(self, ids: IdMap) -> Path:
+        return self.unpacked / hashlib.sha256(msgspec.json.encode(ids)).hexdigest()[:16]
+
+    def find(self, source: Source) -> StoredImage | None:
+        alias = read(f"{self.aliases}/{source.key}", Alias)
+        if alias is None or alias.source.stamp != source.stamp:
+            return None
+        return read(f"{self.images}/{hex_of(alias.image)}/record", StoredImage)
+
+    def all_images(self) -> list[StoredImage]:
+        records = (read(folder / "record", StoredImage) for folder in listing(self.images))
+        return sorted(filter(None, records), key=lambda image: -image.added_at)
+
+    def all_aliases(self) -> list[Alias]:
+        return [alias for path in listing(self.aliases) if (alias := read(path, Alias))]
+
+    def pins(self, image_id: str) -> int:
+        with contextlib.suppress(FileNotFoundError):
+            return (self.image_folder(image_id) / "record").stat().st_nlink - 1
+        return 0
+
+    def pin(self, image: StoredImage, path: Path) -> None:
+        record = f"{self.images}/{hex_of(image.id)}/record"
+        try:
+            os.link(record, path)
+            # `retire` renames and then counts links, so one of us sees the other.
+            if os.path.samefile(record, path):
+                return
+        except FileNotFoundError:
+            if not path.parent.exists():
+                raise
+        path.unlink(missing_ok=True)
+        raise ProviderUnavailable(f"the image {image.id:.19} was just removed; try again")
+
+    # The rest is for the holder of `lock`.
+
+    def commit(self, work: Path, aliases: list[Alias]) -> None:
+        """Move in what `work` has staged: layers, then the images that need them, then names."""
+        for part in (self.layers, self.images):
+            for staged in listing(work / part.name):
+                if not (part / staged.name).exists():
+                    staged.rename(part / staged.name)
+        for alias in aliases:
+            write(work / "alias", alias)
+            (work / "alias").rename(self.aliases / alias.source.key)
+
+    def retire(self, image_id: str, work: Path) -> None:
+        folder = self.image_folder(image_id)
+        if not self.pins(image_id):
+            retired = folder.rename(work / f"image-{folder.name}")
+            if (retired / "record").stat().st_nlink == 1:
+                return
+            retired.rename(folder)
+        raise InUse(
+            f"the image {hex_of(image_id):.12} is used by a sandbox or a snapshot; "
+            "remove those first"
+        )
+
+    def retire_unused(self, work: Path) -> None:
+        """Move out of sight whatever no image needs, to be deleted with `work`."""
+        images = self.all_images()
+        ids = {image.id for image in images}
+        for alias in self.all_aliases():
+            if alias.image not in ids:
+                (self.aliases / alias.source.key).unlink()
+        layers = {hex_of(diff_id) for image in images for diff_id in image.layers}
+        for layer in listing(self.layers):
+            if layer.name not in layers:
+                layer.rename(work / f"layer-{layer.name}")
+        kept = {"ids", *(name for image in images for name in chain_names(image))}
+        for folder in self.unpacked.glob("*/[!.]*"):
+            if folder.name not in kept:
+                folder.rename(scratch_beside(folder, work))
+
+
+def chain_names(image: StoredImage) -> list[str]:
+    """A name for each layer together with those below it, on which its unpacked form depends.
+
+    They are short so that the most layers allowed still fit in one page of mount options.
+    """
+    chains = itertools.accumulate(
+        image.layers,
+        lambda below, layer: hashlib.sha256(f"{below} {layer}".encode()).hexdigest(),
+        initial="",
+    )
+    return [chain[:24] for chain in chains if chain] or ["0" * 24]
+
+
+def scratch_beside(folder: Path, work: Path) -> Path:
+    """A folder that another id owns can be renamed only within its parent."""
+    return folder.with_name(f".{work.name}.{folder.name}")
+
+
+def hex_of(digest: str) -> str:
+    return digest.removeprefix("sha256:")
+
+
+def listing(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except FileNotFoundError:
+        return []
+
+
+def read(path: Path | str, kind: type[_Stored]) -> _Stored | None:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return msgspec.json.decode(file.read(), type=kind)
+    except FileNotFoundError:
+        return None
+    except (OSError, msgspec.DecodeError) as error:
+        raise ProviderUnavailable(f"the image cache's file {path} can't be read: {error}") from None
+
+
+def write(path: Path, value: object) -> None:
+    path.write_bytes(msgspec.json.encode(value))
+    flush(path)
+
+
+def flush(path: Path) -> None:
+    """Otherwise a power cut could keep the rename and lose the data."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())

@@ -1,0 +1,56 @@
+"""Brings images into the cache: staged, checked, then committed in one step."""
+
+import importlib
+from pathlib import Path
+
+from anyio import to_thread
+
+from sandlease.images import archives, builders
+from sandlease.images.cache import Alias, Cache, Source, StoredImage
+from sandlease.images.context import BuildContext
+from sandlease.images.locks import locked
+from sandlease.images.reference import parse_reference
+from sandlease.images.sources import context_source, explained
+from sandlease.images.staging import Staging
+from sandlease.images.workspace import workspace
+from sandlease.model.image import Image
+
+
+async def fetch(cache: Cache, image: Image, source: Source) -> StoredImage:
+    """Names inside an archive are ignored here, or using one could redefine `python:3.13`."""
+    with explained(source.location):
+        async with workspace(cache) as work:
+            staging = Staging(cache, work)
+            if source.form == "name":
+                await to_thread.run_sync(importlib.import_module, "sandlease.images.pull")
+                from sandlease.images.pull import pull
+
+                stored = await pull(staging, parse_reference(source.location))
+            elif source.form == "archive":
+                path = Path(source.location)
+                stored = await to_thread.run_sync(archives.load_one, staging, path, image.name)
+            else:
+                # Its files may have changed while another process held the lock.
+                context = await to_thread.run_sync(BuildContext, image)
+                source = await to_thread.run_sync(context_source, context)
+                built = await builders.build(context, source.stamp, work)
+                stored = await to_thread.run_sync(archives.load_one, staging, built)
+            await _commit(cache, work, [Alias(source, stored.id)])
+    return stored
+
+
+async def load(cache: Cache, path: Path) -> list[StoredImage]:
+    """Load every image of an archive, under the names that it gives them."""
+    with explained(path):
+        async with workspace(cache) as work:
+            loaded = await to_thread.run_sync(archives.load_all, Staging(cache, work), path)
+            aliases = [
+                Alias(Source("name", name), image.id) for image, names in loaded for name in names
+            ]
+            await _commit(cache, work, aliases)
+    return list({image.id: image for image, _ in loaded}.values())
+
+
+async def _commit(cache: Cache, work: Path, aliases: list[Alias]) -> None:
+    async with locked(cache.lock):
+        await to_thread.run_sync(cache.commit, work, aliases)

@@ -1,0 +1,106 @@
+"""Lists and removes cached images."""
+
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TypeVar
+
+from anyio import to_thread
+from msgspec import Struct
+
+from sandlease.errors import InUse, InvalidArgument, NotFound
+from sandlease.images.cache import Cache, Source, StoredImage, hex_of
+from sandlease.images.locks import locked
+from sandlease.images.reference import parse_reference
+from sandlease.images.sources import name_source
+from sandlease.images.workspace import workspace
+
+_Result = TypeVar("_Result")
+
+
+class ImageInfo(Struct, frozen=True):
+    id: str
+    names: list[str]
+    paths: list[str]
+    """The archives and build contexts that it came from."""
+    size: int
+    added_at: datetime
+    in_use: bool
+
+
+def describe(cache: Cache) -> list[ImageInfo]:
+    """Newest first. This blocks."""
+    sources = _sources(cache)
+    return [_info(cache, image, sources.get(image.id, [])) for image in cache.all_images()]
+
+
+async def remove(cache: Cache, name_or_id: str) -> ImageInfo:
+    """Remove an image. Given one of its several names, remove only that name."""
+
+    def retire(work: Path) -> ImageInfo:
+        image, name = _identify(cache, name_or_id)
+        info = _info(cache, image, _sources(cache).get(image.id, []))
+        if name and len(info.names) > 1:
+            (cache.aliases / name.key).unlink()
+        else:
+            cache.retire(image.id, work)
+        return info
+
+    return await _collect(cache, retire)
+
+
+async def prune(cache: Cache, *, named_too: bool) -> list[ImageInfo]:
+    """Remove the images that nothing uses, sparing those with a name unless `named_too`."""
+
+    def retire(work: Path) -> list[ImageInfo]:
+        removed = []
+        for info in describe(cache):
+            if named_too or not info.names:
+                try:
+                    cache.retire(info.id, work)
+                except InUse:
+                    continue
+                removed.append(info)
+        return removed
+
+    return await _collect(cache, retire)
+
+
+async def _collect(cache: Cache, retire: Callable[[Path], _Result]) -> _Result:
+    # Only renames happen under the lock. The slow deleting is the workspace's, afterwards.
+    async with workspace(cache) as work, locked(cache.lock):
+        result = await to_thread.run_sync(retire, work)
+        await to_thread.run_sync(cache.retire_unused, work)
+    return result
+
+
+def _identify(cache: Cache, text: str) -> tuple[StoredImage, Source | None]:
+    if not text.startswith("sha256:") and (image := cache.find(name := name_source(text))):
+        return image, name
+    matches = []
+    if re.fullmatch("[0-9a-f]{4,64}", hex_of(text)):
+        matches = [each for each in cache.all_images() if hex_of(each.id).startswith(hex_of(text))]
+    if not matches:
+        raise NotFound(f"no cached image has the name or id {text!r}; see `sandlease image ls`")
+    if len(matches) > 1:
+        raise InvalidArgument(f"several images' ids start with {text}; give more of it")
+    return matches[0], None
+
+
+def _sources(cache: Cache) -> dict[str, list[Source]]:
+    sources: dict[str, list[Source]] = {}
+    for alias in cache.all_aliases():
+        sources.setdefault(alias.image, []).append(alias.source)
+    return sources
+
+
+def _info(cache: Cache, image: StoredImage, sources: list[Source]) -> ImageInfo:
+    return ImageInfo(
+        image.id,
+        sorted(parse_reference(each.location).familiar for each in sources if each.form == "name"),
+        sorted({each.location for each in sources if each.form != "name"}),
+        image.size,
+        datetime.fromtimestamp(image.added_at, UTC),
+        cache.pins(image.id) > 0,
+    )

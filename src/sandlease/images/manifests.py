@@ -1,0 +1,137 @@
+"""The JSON documents of the OCI image format. Docker's schema 2 has the same shape."""
+
+import hashlib
+import platform
+from collections.abc import Sequence
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from sandlease.errors import ImageRefused
+from sandlease.images.limits import MAX_LAYERS
+
+Digest = Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
+
+OCI_INDEX = "application/vnd.oci.image.index.v1+json"
+OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+MANIFEST_TYPES = (
+    OCI_INDEX,
+    OCI_MANIFEST,
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+)
+
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm", "i686": "386"}
+NATIVE = _ARCHITECTURES.get(platform.machine(), platform.machine())
+_BASELINE_VARIANT = {"amd64": "v1", "arm64": "v8", "arm": "v7"}.get(NATIVE, "")
+
+_Document = TypeVar("_Document")
+
+
+class Platform(Struct):
+    os: str = ""
+    architecture: str = ""
+    variant: str = ""
+
+    @property
+    def is_native(self) -> bool:
+        architecture = _ARCHITECTURES.get(self.architecture, self.architecture)
+        return self.os in ("linux", "") and architecture in (NATIVE, "")
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, (self.os, self.architecture, self.variant)))
+
+
+class Descriptor(Struct):
+    digest: Digest
+    size: Annotated[int, Meta(ge=0)]
+    platform: Platform | None = None
+    annotations: dict[str, str] | None = None
+
+
+class Manifest(Struct):
+    """An image's manifest if it has `config`, else an index of `manifests`."""
+
+    config: Descriptor | None = None
+    layers: list[Descriptor] | None = None
+    manifests: list[Descriptor] | None = None
+
+
+class RunSettings(Struct, rename="pascal"):
+    env: list[str] | None = None
+    user: str | None = None
+    working_dir: str | None = None
+
+
+class RootFilesystem(Struct):
+    diff_ids: list[Digest] | None = None
+
+
+class Config(Platform, kw_only=True):
+    rootfs: RootFilesystem
+    config: RunSettings | None = None
+
+    @property
+    def diff_ids(self) -> list[str]:
+        return self.rootfs.diff_ids or []
+
+
+def digest_of(data: bytes) -> str:
+    return "sha256:" + hashlib.sha256(data).hexdigest()
+
+
+def verify(what: str, actual: str, expected: str) -> None:
+    if actual != expected:
+        raise ImageRefused(
+            f"{what} has the digest {actual}, not {expected}: it is damaged or was altered"
+        )
+
+
+def decode(what: str, data: bytes, kind: type[_Document]) -> _Document:
+    try:
+        return msgspec.json.decode(data.decode("utf-8-sig"), type=kind)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise ImageRefused(f"{what} is malformed: {error}") from None
+
+
+def decode_config(data: bytes, layer_count: int) -> Config:
+    config = decode("its config", data, Config)
+    if not config.is_native:
+        raise foreign([config])
+    if len(config.diff_ids) != layer_count:
+        raise ImageRefused(f"it has {layer_count} layers, but its config lists another number")
+    if layer_count > MAX_LAYERS:
+        raise ImageRefused(f"it has {layer_count} layers, and the limit is {MAX_LAYERS}")
+    return config
+
+
+def choose_native(index: Manifest) -> Descriptor:
+    """The manifest that this machine runs, wherever the index lists it."""
+    if not index.manifests:
+        raise ImageRefused(
+            "its manifest lists no image; if it is in Docker's old schema 1, push it again"
+        )
+    usable = [each for each in index.manifests if not each.platform or each.platform.is_native]
+    if not usable:
+        raise foreign([each.platform for each in index.manifests if each.platform])
+    # A variant above the baseline, such as amd64/v3, needs instructions that this CPU may lack.
+    return min(
+        usable,
+        key=lambda each: (
+            each.platform.variant not in ("", _BASELINE_VARIANT) if each.platform else 2
+        ),
+    )
+
+
+class ForeignImage(ImageRefused):
+    """An image for another platform, which an archive of several may hold beside ours."""
+
+
+def foreign(platforms: Sequence[Platform]) -> ForeignImage:
+    # Attestations are listed as the platform unknown/unknown.
+    names = ", ".join(sorted({str(each) for each in platforms if each.os != "unknown"}))
+    return ForeignImage(
+        f"it is built for {names!r:.200} only, and this machine needs 'linux/{NATIVE}'; "
+        f"build it with --platform linux/{NATIVE}"
+    )

@@ -1,0 +1,106 @@
+"""Turns layers into overlayfs folders, and overlayfs folders back into layers."""
+
+import contextlib
+import os
+import stat
+import tarfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from sandlease.errors import Unsupported
+from sandlease.images.idmap import IdMap
+from sandlease.images.layers import Entry, Kind
+from sandlease.images.tree import OPAQUE, WHITEOUT, Node, changes, contents
+
+_OPAQUE_ATTRIBUTES = ("user.overlay.opaque", "trusted.overlay.opaque")
+
+
+def write_folder(layers: Sequence[Path], old: Node, new: Node, folder: Path, ids: IdMap) -> None:
+    """Make the folder that turns `old` into `new` when it is stacked on it.
+
+    An opaque folder comes out as one whiteout for each name that it hides. That needs no extended
+    attribute, whose name would depend on how the overlay is mounted.
+    """
+    folder.mkdir(0o700)
+    changed = list(changes(old, new))
+    folders = [(path, node.entry) for path, node in changed if node and node.is_folder]
+    with contextlib.chdir(folder):  # An image's paths may use up all of PATH_MAX.
+        for path, _ in folders:
+            os.mkdir(path, 0o700)
+        for path, node in changed:
+            if node is None:
+                os.mknod(path, stat.S_IFCHR, 0)
+        for (path, *links), entry, data in contents(layers, changed):
+            if entry.kind is Kind.SYMLINK:
+                os.symlink(entry.link, path)
+            elif entry.kind is Kind.FIFO:
+                os.mkfifo(path)
+            else:
+                with open(path, "xb") as file:
+                    file.writelines(data)
+            _set_metadata(path, entry, ids)
+            for link in links:
+                os.link(path, link, follow_symlinks=False)
+        for path, entry in reversed([(b".", new.entry), *folders]):
+            _set_metadata(path, entry, ids)
+
+
+def _set_metadata(path: bytes, entry: Entry, ids: IdMap) -> None:
+    owner = ids.to_host(entry.uid, entry.gid)
+    os.lchown(path, *owner)
+    if entry.kind is not Kind.SYMLINK:
+        # A program must not become setuid to someone other than its image meant.
+        kept_owner = ids.to_image(*owner) == (entry.uid, entry.gid)
+        os.chmod(path, entry.mode if kept_owner else entry.mode & ~(stat.S_ISUID | stat.S_ISGID))
+    os.utime(path, (entry.mtime, entry.mtime), follow_symlinks=False)
+
+
+def write_layer(upper: Path, destination: Path, ids: IdMap) -> None:
+    """Pack an overlay's upper folder, which nothing may be writing to."""
+    first_names: dict[int, str] = {}
+    with tarfile.open(destination, "x") as tar, contextlib.chdir(upper):
+        for path, status in _walk():
+            parent, name = os.path.split(path)
+            if name.startswith(WHITEOUT.decode()):
+                raise Unsupported(f"an image can't hold {path!r}, whose name means a deleted file")
+            member = tarfile.TarInfo(path)
+            member.mode, member.mtime = stat.S_IMODE(status.st_mode), int(status.st_mtime)
+            member.uid, member.gid = ids.to_image(status.st_uid, status.st_gid)
+            kind = stat.S_IFMT(status.st_mode)
+            if kind == stat.S_IFCHR and status.st_rdev == 0:
+                tar.addfile(tarfile.TarInfo(os.path.join(parent, WHITEOUT.decode() + name)))
+            elif kind == stat.S_IFDIR:
+                member.type = tarfile.DIRTYPE
+                tar.addfile(member)
+                if _is_opaque(path):
+                    tar.addfile(tarfile.TarInfo(os.path.join(path, OPAQUE.decode())))
+            elif kind == stat.S_IFLNK:
+                member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)
+                tar.addfile(member)
+            elif kind == stat.S_IFIFO:
+                member.type = tarfile.FIFOTYPE
+                tar.addfile(member)
+            elif kind != stat.S_IFREG:
+                continue  # A tar can't hold a socket.
+            elif status.st_nlink > 1 and first_names.setdefault(status.st_ino, path) != path:
+                member.type, member.linkname = tarfile.LNKTYPE, first_names[status.st_ino]
+                tar.addfile(member)
+            else:
+                member.size = status.st_size
+                with open(path, "rb") as file:
+                    tar.addfile(member, file)
+
+
+def _walk() -> Iterator[tuple[str, os.stat_result]]:
+    pending = sorted(os.listdir(), reverse=True)
+    while pending:
+        path = pending.pop()
+        status = os.lstat(path)
+        yield path, status
+        if stat.S_ISDIR(status.st_mode):
+            pending += [f"{path}/{name}" for name in sorted(os.listdir(path), reverse=True)]
+
+
+def _is_opaque(path: str) -> bool:
+    present = os.listxattr(path)
+    return any(os.getxattr(path, name) == b"y" for name in _OPAQUE_ATTRIBUTES if name in present)

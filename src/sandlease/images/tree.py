@@ -1,0 +1,170 @@
+"""An image's files as a tree in memory.
+
+Layers are applied here and not on a disk. Whiteouts, symlinks and hard links are all resolved
+within the tree, so whatever is written from it has plain paths that pass through folders only.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from sandlease.images.layers import Entry, Kind, read_index, refusal
+from sandlease.images.limits import MAX_BYTES, MAX_DEPTH, Budget
+from sandlease.images.tars import open_tar
+
+WHITEOUT = b".wh."
+OPAQUE = b".wh..wh..opq"
+
+_IMPLIED_FOLDER = Entry(b"", Kind.FOLDER)
+_MAX_STEPS = 4 * MAX_DEPTH
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Node:
+    """Hard links share a node, and a layer's tree shares with the one below what it left alone."""
+
+    entry: Entry
+    layer: int
+    children: dict[bytes, Node]
+
+    @property
+    def is_folder(self) -> bool:
+        return self.entry.kind is Kind.FOLDER
+
+
+EMPTY = Node(_IMPLIED_FOLDER, -1, {})
+
+
+def trees(layers: Sequence[Path]) -> list[Node]:
+    """The empty tree, then the tree after each layer. Raises if an entry can't be placed."""
+    budget = Budget(MAX_BYTES)
+    roots = [EMPTY]
+    for number, layer in enumerate(layers):
+        index = read_index(layer)
+        budget.spend(index.size, len(index.entries))
+        roots.append(_Draft(roots[-1], number, budget).apply(index.entries))
+    return roots
+
+
+def changes(old: Node, new: Node, prefix: bytes = b"") -> Iterator[tuple[bytes, Node | None]]:
+    """Each path that differs, with its new node or None. A folder precedes its contents."""
+    for name in old.children.keys() - new.children.keys():
+        yield prefix + name, None
+    for name, node in new.children.items():
+        before = old.children.get(name, EMPTY)
+        if node is not before:
+            yield prefix + name, node
+            if node.is_folder:
+                yield from changes(before, node, prefix + name + b"/")
+
+
+def contents(
+    layers: Sequence[Path],
+    changed: Iterable[tuple[bytes, Node | None]],
+    on_chunk: Callable[[bytes], None] = lambda _: None,
+) -> Iterator[tuple[list[bytes], Entry, Iterator[memoryview]]]:
+    """The paths and data of everything but folders, in the order that reads each layer once."""
+    by_layer: dict[int, dict[Node, list[bytes]]] = {}
+    for path, node in changed:
+        if node and not node.is_folder:
+            by_layer.setdefault(node.layer, {}).setdefault(node, []).append(path)
+    for number, paths in sorted(by_layer.items()):
+        with open_tar(layers[number] / "tar", on_chunk) as stream:
+            for node in sorted(paths, key=lambda node: node.entry.offset):
+                stream.skip_to(node.entry.offset)
+                yield paths[node], node.entry, stream.pieces(node.entry.size)
+
+
+class _Draft:
+    """The tree that one layer is making. A folder is copied when the layer first touches it."""
+
+    def __init__(self, lower: Node, layer: int, budget: Budget) -> None:
+        self._root = Node(lower.entry, layer, dict(lower.children))
+        self._layer = layer
+        self._budget = budget
+
+    def apply(self, entries: list[Entry]) -> Node:
+        # Whiteouts hide what lower layers hold, wherever in their own layer they stand.
+        additions = []
+        for entry in entries:
+            if b"/" + WHITEOUT in b"/" + entry.path:
+                self._hide(entry)
+            elif entry.path:
+                additions.append(entry)
+        current, folder = b"", self._root
+        for entry in additions:
+            parent, _, name = entry.path.rpartition(b"/")
+            if parent != current:
+                current, folder = parent, self._folder(parent, entry)
+            self._add(folder, name, entry)
+        return self._root
+
+    def _hide(self, entry: Entry) -> None:
+        *parents, name = entry.path.split(b"/")
+        if name.removeprefix(WHITEOUT) in (b"", b".", b".."):
+            raise refusal(entry.path, "is a whiteout that would reach outside its folder")
+        folder = self._root
+        for parent in parents:
+            # No symlink is followed: the layer may be about to put a folder in its place.
+            if parent not in folder.children or not folder.children[parent].is_folder:
+                return
+            folder = self._own(folder, parent)
+        if name == OPAQUE:
+            folder.children.clear()
+        else:
+            folder.children.pop(name.removeprefix(WHITEOUT), None)
+
+    def _add(self, folder: Node, name: bytes, entry: Entry) -> None:
+        existing = folder.children.get(name)
+        if entry.kind is Kind.FOLDER and existing and existing.is_folder:
+            self._own(folder, name).entry = entry
+        elif entry.kind is Kind.DEVICE:
+            folder.children.pop(name, None)
+        elif entry.kind is Kind.HARD_LINK:
+            parent, _, target_name = entry.link.rpartition(b"/")
+            target = self._folder(parent, entry).children.get(target_name)
+            if not target or target.is_folder:
+                raise refusal(entry.path, "is a hard link to a file that the image doesn't hold")
+            folder.children[name] = target
+        else:
+            children = {} if entry.kind is Kind.FOLDER else EMPTY.children
+            folder.children[name] = Node(entry, self._layer, children)
+
+    def _folder(self, path: bytes, entry: Entry) -> Node:
+        """Walk to a folder as a process inside would, making those that the tar leaves implied."""
+        trail = [self._root]
+        pending = [(name, False) for name in reversed(path.split(b"/"))]
+        for _ in range(_MAX_STEPS):
+            if len(trail) > MAX_DEPTH:
+                break
+            if not pending:
+                return trail[-1]
+            name, in_link = pending.pop()
+            node = trail[-1].children.get(name)
+            if name in (b"", b"."):
+                continue
+            if name == b".." and len(trail) > 1:
+                trail.pop()
+            elif node is None and in_link:
+                raise refusal(entry.path, "would follow a symlink to outside the image's folders")
+            elif node is None:
+                self._budget.spend(entries=1)
+                trail[-1].children[name] = Node(_IMPLIED_FOLDER, self._layer, {})
+                trail.append(trail[-1].children[name])
+            elif node.is_folder:
+                trail.append(self._own(trail[-1], name))
+            elif node.entry.kind is Kind.SYMLINK:
+                if node.entry.link.startswith(b"/"):
+                    del trail[1:]
+                pending += [(name, True) for name in reversed(node.entry.link.split(b"/"))]
+            else:
+                raise refusal(entry.path, "lies beneath a file")
+        raise refusal(entry.path, f"lies in a symlink loop, or over {MAX_DEPTH} folders deep")
+
+    def _own(self, parent: Node, name: bytes) -> Node:
+        folder = parent.children[name]
+        if folder.layer != self._layer:
+            folder = parent.children[name] = Node(folder.entry, self._layer, dict(folder.children))
+        return folder
