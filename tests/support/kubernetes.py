@@ -19,7 +19,6 @@ import time
 from pathlib import Path
 
 import httpx
-import pytest
 
 from sandlease.providers.kubernetes import KubernetesProvider
 from tests.support import images
@@ -37,7 +36,7 @@ _PROGRAMS = _CACHE / "kubernetes" / "bin"
 _PAUSE = "localhost/sandlease-pause:test"
 _ADDRESSES = {"node-1": "10.77.0.1", "node-2": "10.77.0.2"}
 _API_PORT = 6443
-_VOLUMES = 30
+_VOLUMES = 5
 
 _MAKE_CERTIFICATES = f"""
 key() {{ openssl ecparam -name prime256v1 -genkey -noout -out $1.key; }}
@@ -86,6 +85,14 @@ _CLUSTER_WIDE = ("namespaces", "nodes", "persistentvolumes", "runtimeclasses")
 
 def _flags(**options):
     return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+
+
+def pod_name(box):
+    return box.run(["hostname"], check=True).stdout.strip()
+
+
+def job_name(box):
+    return pod_name(box).rpartition("-")[0]
 
 
 class Relay:
@@ -193,6 +200,18 @@ class Cluster:
     def list(self, plural, namespace=NAMESPACE, **query):
         return self.call("GET", plural, namespace=namespace, **query)["items"]
 
+    def pod_of(self, box):
+        (pod,) = self.list("pods", fieldSelector=f"metadata.name={pod_name(box)}")
+        return pod
+
+    def everything(self, namespace=NAMESPACE):
+        """What sandboxes are made of, as "kind/name"."""
+        return {
+            f"{plural}/{item['metadata']['name']}"
+            for plural in ("jobs", "pods", "secrets", "networkpolicies")
+            for item in self.list(plural, namespace)
+        }
+
     def add_namespace(self, name, labels=None):
         """Make a namespace with the shipped role, and return a kubeconfig that has only that."""
         self.call("POST", "namespaces", {"metadata": {"name": name, "labels": labels or {}}})
@@ -243,6 +262,17 @@ class Cluster:
             self.nodes[name].signal(self._kubelets[name], signal.SIGCONT)
             self._wait_for_nodes()
 
+    @contextlib.contextmanager
+    def api_server_stopped(self):
+        self.control.signal(self._api_server, signal.SIGKILL)
+        self._api_server.wait()
+        try:
+            yield
+        finally:
+            self._start_api_server()
+            self._wait(self._api_is_ready, "the API server", self.control, "kube-apiserver")
+            self._wait_for_nodes()
+
     def _make_credentials(self):
         subprocess.run(
             ["sh", "-ec", _MAKE_CERTIFICATES], cwd=self.folder, check=True, capture_output=True
@@ -266,6 +296,7 @@ class Cluster:
 
     def _start(self):
         self._join_nodes()
+        self._daemon(self.control, "etcd", data_dir="/run/etcd")
         self._start_api_server()
         for name in NODES:
             self._start_containerd(name)
@@ -299,12 +330,11 @@ class Cluster:
 
     def _start_api_server(self):
         folder = self.folder
-        self._daemon(self.control, "etcd", data_dir="/run/etcd")
         accounts = {"level": "Metadata", "userGroups": [f"system:serviceaccounts:{NAMESPACE}"]}
         policy = {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [accounts]}
         policy["omitStages"] = ["ResponseStarted", "ResponseComplete"]
         (folder / "audit.json").write_text(json.dumps(policy))
-        self._daemon(
+        self._api_server = self._daemon(
             self.control,
             "kube-apiserver",
             etcd_servers="http://127.0.0.1:2379",
@@ -427,9 +457,3 @@ class Cluster:
             wait_until(lambda: condition() or time.sleep(0.2), what, 240)
         except AssertionError as error:
             raise AssertionError(f"{error}\n{node.log(daemon)}") from None
-
-
-@pytest.fixture(scope="package")
-def cluster():
-    with Cluster() as running:
-        yield running

@@ -10,9 +10,8 @@ from sandlease.errors import (
     SandleaseError,
     Unsupported,
 )
-from sandlease.providers.kubernetes.objects import Event, Job, Pod
+from sandlease.providers.kubernetes.objects import Condition, Event, Job, Pod
 
-_NODE_LOSS = ("DeletionByTaintManager", "DeletionByPodGC")
 _BAD_IMAGE = ("InvalidImageName", "ErrImageNeverPull")
 _PULL_FAILED = ("ErrImagePull", "ImagePullBackOff", "RegistryUnavailable")
 _NO_SUCH_IMAGE = re.compile(r"not ?found|denied|unauthorized|forbidden|unknown|no match", re.I)
@@ -28,9 +27,7 @@ def state_of(job: Job, pod: Pod | None) -> State:
         return State("dead", cause)
     if pod is None or not pod.container.running:
         return State("starting")
-    # We set no readiness probe, so only the node controller parts these two conditions.
-    unready = pod.status.condition("Ready", "False")
-    if unready and pod.status.condition("ContainersReady"):
+    if unready := _silence_of_node(pod):
         since = unready.last_transition_time.timestamp() if unready.last_transition_time else None
         message = f"Its node {pod.spec.node_name} stopped reporting to the cluster."
         return State("running", faults=(Fault("NODE_LOST", message, f"unready-{since}", since),))
@@ -43,6 +40,12 @@ def has_ended(pod: Pod) -> bool:
         or pod.container.terminated
         or pod.status.phase in ("Failed", "Succeeded")
     )
+
+
+def _silence_of_node(pod: Pod) -> Condition | None:
+    # A kubelet changes these two conditions together. Only the node controller parts them.
+    ready = pod.status.condition("ContainersReady")
+    return pod.status.condition("Ready", "False") if ready else None
 
 
 def _cause(job: Job, pod: Pod | None) -> Fault | None:
@@ -62,8 +65,7 @@ def _own_cause(pod: Pod) -> Fault | None:
     """Why a pod ended, unless it was simply deleted."""
     node, status = pod.spec.node_name, pod.status
     if disruption := status.condition("DisruptionTarget"):
-        # The taint manager also deletes the pods of a healthy node that somebody has tainted.
-        if disruption.reason in _NODE_LOSS and status.condition("Ready", "False"):
+        if disruption.reason == "DeletionByPodGC" or _silence_of_node(pod):
             return _fault("NODE_LOST", f"Its node {node} was lost")
         return _fault("EVICTED", f"It was evicted from {node}", disruption.message)
     if status.reason:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import msgspec
 from anyio.abc import ByteStream
 
-from sandlease.contract import Command, Exit, Fault, Output, Process, Spec, Terminal
+from sandlease.contract import Command, Exit, Output, Process, Spec, Terminal
 from sandlease.contract.shell import Exec, Shell
 from sandlease.contract.shell.scripts import SH
 from sandlease.errors import ProviderUnavailable, SandboxGone, SandleaseError, Unsupported
@@ -21,8 +21,7 @@ from sandlease.providers.kubernetes.objects import Pod, Status
 from sandlease.providers.kubernetes.ports import ForwardedPort
 
 _STDIN, _STDOUT, _STDERR, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
-_GREETING = re.compile(rb"\+(\d{1,18})\r?\n")
-_KILLED = 137
+_GREETING = re.compile(rb"\+\r?\n")
 _MAX_ANSWER = 1 << 16
 _STATUS_LAG = 5.0  # The kubelet reports a death a second or two after it.
 
@@ -34,14 +33,7 @@ class Guest:
     dies_within: Callable[[float], Awaitable[bool]]
 
     async def start(self, command: Command) -> Process:
-        opened: list[_PodExec] = []
-
-        async def open_exec(command: Command) -> Exec:
-            opened.append(await self._open(command))
-            return opened[-1]
-
-        process = await Shell(open_exec).start(command)
-        return _MeteredProcess(process, opened[0].memory_kills, self._memory_kills)
+        return await Shell(self._open, boot="pod").start(command)
 
     async def furnish(self, spec: Spec) -> str:
         """Make the workdir and the drives writable, and return the workdir."""
@@ -105,17 +97,11 @@ class Guest:
                 said[event.stream] = (said[event.stream] + event.data)[:_MAX_ANSWER]
         return event.code, said["stderr" if event.code else "stdout"].decode(errors="replace")
 
-    async def _memory_kills(self) -> int:
-        argv = (SH, "-c", ":")
-        async with contextlib.aclosing(await self._open(Command(argv=argv, cwd="/"))) as raw:
-            return raw.memory_kills
-
 
 class _PodExec(Exec):
     def __init__(
         self, channels: Channels, explain: Callable[[SandleaseError], Awaitable[SandleaseError]]
     ) -> None:
-        self.memory_kills = 0
         self._channels = channels
         self._explain = explain
         self._early: collections.deque[Output] = collections.deque()
@@ -146,7 +132,6 @@ class _PodExec(Exec):
                 stdout += event.data
             else:
                 stderr += event.data  # The command's own can overtake the greeting.
-        self.memory_kills = int(greeting[1])
         early = Output("stdout", stdout[greeting.end() :]), Output("stderr", stderr)
         self._early.extend(output for output in early if output.data)
 
@@ -191,37 +176,3 @@ class _PodExec(Exec):
 
     async def aclose(self) -> None:
         await self._channels.aclose()
-
-
-@dataclass
-class _MeteredProcess(Process):
-    """Tells a kill by the memory limit, which the cluster doesn't report, from any other."""
-
-    process: Process
-    kills_before: int
-    count_kills: Callable[[], Awaitable[int]]
-
-    async def receive(self) -> Output | Exit:
-        event = await self.process.receive()
-        if event == Exit(_KILLED) and (kills := await self.count_kills()) > self.kills_before:
-            message = "A command was killed for exceeding the sandbox's memory limit."
-            return Exit(_KILLED, (Fault("OUT_OF_MEMORY", message, id=f"memory-kill-{kills}"),))
-        return event
-
-    async def send(self, data: bytes) -> None:
-        await self.process.send(data)
-
-    async def close_stdin(self) -> None:
-        await self.process.close_stdin()
-
-    async def signal(self, number: int) -> None:
-        await self.process.signal(number)
-
-    async def kill(self) -> None:
-        await self.process.kill()
-
-    async def resize(self, terminal: Terminal) -> None:
-        await self.process.resize(terminal)
-
-    async def aclose(self) -> None:
-        await self.process.aclose()

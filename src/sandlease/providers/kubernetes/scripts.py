@@ -58,25 +58,15 @@ shift
 exec ${{SANDLEASE_USER%%:*}} "$@"
 """
 
-# Prints "+N", where N is how many processes the memory limit has killed so far.
-_GREET = r"""
-SANDLEASE_KILLS=0
-for SANDLEASE_FILE in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; do
-    [ -r $SANDLEASE_FILE ] && while read -r SANDLEASE_LINE; do
-        case $SANDLEASE_LINE in "oom_kill "*) SANDLEASE_KILLS=${SANDLEASE_LINE#* };; esac
-    done <$SANDLEASE_FILE
-done
-printf '+%d\n' $SANDLEASE_KILLS
-"""
+_GREET = "echo +\n"
 _READ_VARIABLES = """
 SANDLEASE_NEWLINE='
 '
 IFS= read -r SANDLEASE_LINE && eval "$SANDLEASE_LINE" || exit
 """
 # A terminal would echo the variables, and cut their line at 4 KiB.
-_STTY = f'({HELPER_ENVIRONMENT}; stty "$@")'
 _RAW_TERMINAL = f"""
-terminal() {{ {_STTY}; }}
+terminal() ({HELPER_ENVIRONMENT}; stty "$@")
 SANDLEASE_MODES=$(terminal -g) && terminal raw -echo ||
     {{ echo "a terminal needs stty in the image"; exit {REFUSED}; }}
 """
