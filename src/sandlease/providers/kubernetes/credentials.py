@@ -66,12 +66,16 @@ def _content(data: bytes | None, path: str | None) -> bytes:
     return data or (Path(path).read_bytes() if path else b"")
 
 
+def _authority(cluster: Cluster) -> bytes:
+    return _content(cluster.certificate_authority_data, cluster.certificate_authority)
+
+
 def _tls_context(cluster: Cluster, certificate: bytes, key: bytes) -> ssl.SSLContext:
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if cluster.insecure_skip_tls_verify:
         tls.check_hostname = False
         tls.verify_mode = ssl.CERT_NONE
-    elif authority := _content(cluster.certificate_authority_data, cluster.certificate_authority):
+    elif authority := _authority(cluster):
         with _nameless_file(authority) as path:
             tls.load_verify_locations(path)
     else:
@@ -94,7 +98,9 @@ def _nameless_file(content: bytes) -> Iterator[str]:
 def _run_plugin(plugin: Plugin, cluster: Cluster) -> _Issued:
     spec: dict[str, Any] = {"interactive": False}
     if plugin.provide_cluster_info:
-        spec["cluster"] = cluster
+        spec["cluster"] = msgspec.structs.replace(
+            cluster, certificate_authority=None, certificate_authority_data=_authority(cluster)
+        )
     question = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
     env = os.environ | {variable.name: variable.value for variable in plugin.env or ()}
     env["KUBERNETES_EXEC_INFO"] = msgspec.json.encode(question).decode()

@@ -29,7 +29,7 @@ def state_of(job: Job, pod: Pod | None) -> State:
         return State("starting")
     if unready := _silence_of_node(pod):
         since = unready.last_transition_time.timestamp() if unready.last_transition_time else None
-        message = f"Its node {pod.spec.node_name} stopped reporting to the cluster."
+        message = f"its node {pod.spec.node_name} stopped reporting to the cluster"
         return State("running", faults=(Fault("NODE_LOST", message, f"unready-{since}", since),))
     return State("running")
 
@@ -53,11 +53,11 @@ def _cause(job: Job, pod: Pod | None) -> Fault | None:
     if pod and has_ended(pod) and (cause := _own_cause(pod)):
         return cause
     if (ending and ending.reason == "DeadlineExceeded") or (pod and _deleted_late(job, pod)):
-        return _fault("DEADLINE_EXCEEDED", "The cluster removed its pod at the Job's deadline")
+        return _fault("DEADLINE_PASSED", "the cluster removed its pod at the Job's deadline")
     if ending and ending.reason == "PodFailurePolicy":
-        return _fault("EVICTED", "The cluster evicted its pod")
+        return _fault("EVICTED", "the cluster evicted its pod")
     if ending or job.status.failed or (pod and has_ended(pod)):
-        return _fault("POD_DELETED", "Its pod was deleted from outside Sandlease")
+        return _fault("SANDBOX_LOST", "its pod was deleted from outside Sandlease")
     return None
 
 
@@ -66,17 +66,17 @@ def _own_cause(pod: Pod) -> Fault | None:
     node, status = pod.spec.node_name, pod.status
     if disruption := status.condition("DisruptionTarget"):
         if disruption.reason == "DeletionByPodGC" or _silence_of_node(pod):
-            return _fault("NODE_LOST", f"Its node {node} was lost")
-        return _fault("EVICTED", f"It was evicted from {node}", disruption.message)
+            return _fault("NODE_LOST", f"its node {node} was lost")
+        return _fault("EVICTED", f"it was evicted from {node}", disruption.message)
     if status.reason:
-        return _fault("EVICTED", f"Its node {node} ended it ({status.reason})", status.message)
+        return _fault("EVICTED", f"its node {node} ended it ({status.reason})", status.message)
     ended = pod.container.terminated
     if not ended or pod.metadata.deletion_timestamp:
         return None
     # The runtime goes on saying OOMKilled after any kill by the limit, even one that it survived.
     if ended.reason == "OOMKilled" and ended.exit_code != 143:
-        return _fault("OUT_OF_MEMORY", "It was killed for exceeding its memory limit")
-    return _fault("VM_EXITED", f"Its main process exited with code {ended.exit_code}")
+        return _fault("OUT_OF_MEMORY", "it was killed for exceeding its memory limit")
+    return _fault("VM_EXITED", f"its main process exited with code {ended.exit_code}")
 
 
 def _deleted_late(job: Job, pod: Pod) -> bool:
@@ -90,7 +90,7 @@ def _deleted_late(job: Job, pod: Pod) -> bool:
 
 def _fault(code: str, sentence: str, detail: str = "") -> Fault:
     detail = _one_line(detail)
-    return Fault(code, f"{sentence}: {detail}." if detail else f"{sentence}.", id="death")
+    return Fault(code, f"{sentence}: {detail}" if detail else sentence, id="death")
 
 
 def _one_line(text: str) -> str:
@@ -131,7 +131,7 @@ def _why_it_ended(pod: Pod, image: str) -> SandleaseError:
         return Unsupported(f"the pod's container couldn't start: {_one_line(ended.message)}")
     cause = _own_cause(pod)
     kind = QuotaExceeded if _NO_ROOM.search(pod.status.reason) else ProviderUnavailable
-    return kind(f"the pod ended as it started. {cause.message if cause else 'It was deleted.'}")
+    return kind(f"the pod ended as it started: {cause.message if cause else 'it was deleted'}")
 
 
 def why_job_wont_start(warning: Event) -> SandleaseError | None:

@@ -61,7 +61,9 @@ class Jobs:
 
     async def create(self, request: Request) -> Created:
         key, asked_at = request.ref.key, time.time()
-        job = await self.client.create(Job, manifests.job(request, self._settings))
+        # Nobody renews a sandbox that is still starting, so its first deadline covers that.
+        lifetime = request.lifetime and max(request.lifetime, self._settings.create_timeout)
+        job = await self.client.create(Job, manifests.job(request, lifetime, self._settings))
         # These need the Job's uid, and the pod must not start before them.
         await self.client.create(NetworkPolicy, manifests.network_policy(request, job))
         if manifests.pod_variables(request.spec):
@@ -70,11 +72,15 @@ class Jobs:
 
         pod = await self._wait_until_running(request)
         ref = Ref(key, request.ref.ledger, pod.metadata.name)
+        workdir = await self.guest(ref).furnish(request.spec)
+        expires_at = lifetime and asked_at + lifetime
+        if lifetime != request.lifetime:
+            expires_at = await self.renew(ref, request.lifetime)
         return Created(
             native=ref.native,
-            workdir=await self.guest(ref).furnish(request.spec),
+            workdir=workdir,
             isolation=self._settings.runtime_for(request.spec.isolation)[0],
-            expires_at=None if request.lifetime is None else asked_at + request.lifetime,
+            expires_at=expires_at,
         )
 
     async def renew(self, ref: Ref, lifetime: float | None) -> float | None:

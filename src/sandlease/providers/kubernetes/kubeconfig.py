@@ -19,7 +19,7 @@ SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 T = TypeVar("T")
 
 
-class Cluster(Struct, rename="kebab"):
+class Cluster(Struct, rename="kebab", omit_defaults=True):
     server: str
     certificate_authority: str | None = None
     certificate_authority_data: bytes | None = None
@@ -58,6 +58,7 @@ class Target(Struct):
     cluster: Cluster
     user: User
     namespace: str
+    kubeconfig: str | None = None
     context: str | None = None
 
 
@@ -107,7 +108,8 @@ def _from_service_account() -> Target:
 
 
 def _from_files(paths: list[Path], chosen: str | None) -> Target:
-    where = f"the kubeconfig {os.pathsep.join(map(str, paths))}"
+    listed = os.pathsep.join(map(str, paths))
+    where = f"the kubeconfig {listed}"
     entries: dict[tuple[str, str], dict[str, Any]] = {}
     for path in paths:  # The first file to define a name wins.
         current, defined = _read(path)
@@ -136,7 +138,9 @@ def _from_files(paths: list[Path], chosen: str | None) -> Target:
                 "Use a token, a client certificate or an `exec` plugin"
             )
     user = entry("user", context.user, User) if context.user else User()
-    return Target(entry("cluster", context.cluster, Cluster), user, context.namespace, chosen)
+    return Target(
+        entry("cluster", context.cluster, Cluster), user, context.namespace, listed, chosen
+    )
 
 
 def _read(path: Path) -> tuple[str | None, dict[tuple[str, str], dict[str, Any]]]:

@@ -43,7 +43,7 @@ def deadline_seconds(elapsed: float, lifetime: float | None) -> int | None:
     return None if lifetime is None else max(1, math.ceil(elapsed + lifetime) + 1)
 
 
-def job(request: Request, settings: Settings) -> Manifest:
+def job(request: Request, lifetime: float | None, settings: Settings) -> Manifest:
     """A Job with no pod yet. Its deadline already counts, which a suspended Job's doesn't."""
     disrupted = {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget"}]}
     return {
@@ -53,7 +53,7 @@ def job(request: Request, settings: Settings) -> Manifest:
             "completions": 1,
             "backoffLimit": 0,  # A second pod would pass for the first, without its files.
             "podFailurePolicy": {"rules": [disrupted]},  # Keeps the cause once the pod is gone.
-            "activeDeadlineSeconds": deadline_seconds(0, request.lifetime),
+            "activeDeadlineSeconds": deadline_seconds(0, lifetime),
             "ttlSecondsAfterFinished": settings.keep_finished,
             "template": {
                 "metadata": {"labels": _labels(request.ref), "annotations": _DO_NOT_EVICT},

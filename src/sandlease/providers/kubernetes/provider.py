@@ -25,7 +25,7 @@ from sandlease.contract import (
     State,
 )
 from sandlease.contract.shell import ShellFiles
-from sandlease.errors import InvalidSettings, SandleaseError, Unsupported
+from sandlease.errors import SandleaseError, Unsupported
 from sandlease.model.records import Metrics
 from sandlease.model.spec import Isolation
 from sandlease.providers.kubernetes import manifests, policy
@@ -174,12 +174,11 @@ class KubernetesProvider(Settings):
         from sandlease.providers.kubernetes.kubeconfig import find_target
 
         known = self._target
-        target = find_target(self.kubeconfig, known.context, known.namespace)
-        if target.cluster.server != known.cluster.server:
-            raise InvalidSettings(
-                f"the kubeconfig's context {known.context!r} no longer names {known.cluster.server}"
-            )
-        return target
+        with contextlib.suppress(SandleaseError):  # A warden may outlive a temporary kubeconfig.
+            target = find_target(known.kubeconfig, known.context, known.namespace)
+            if target.cluster.server == known.cluster.server:
+                return target
+        return known
 
     async def _jobs(self) -> Jobs:
         def load() -> Target:
