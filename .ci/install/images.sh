@@ -2,7 +2,7 @@
 # What tests/support/images.py and registry.py need. No registry is reachable, so Debian is made here.
 set -eu
 DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300 install -y --no-install-recommends \
-    busybox-static docker-registry mmdebstrap openssl uidmap
+    buildah busybox-static docker-registry mmdebstrap openssl uidmap
 
 cache="${SANDLEASE_TEST_CACHE:-/var/tmp/sandlease-test-cache}/images"
 rootfs="$cache/debian-rootfs-1.tar"  # Raise the number, here and in images.py, when the recipe changes.

@@ -21,7 +21,7 @@ from tests.support.waiting import wait_until
 
 
 @contextlib.contextmanager
-def http_server(respond):
+def http_server(respond, tls=None):
     """Serve `respond(request) -> (status, headers, body)` on loopback, and yield `host:port`.
 
     A body may be an iterator of chunks. The connection closes after each response.
@@ -46,6 +46,8 @@ def http_server(respond):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield f"127.0.0.1:{server.server_port}"

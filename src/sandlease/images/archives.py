@@ -13,7 +13,12 @@ from msgspec import Struct
 from sandlease.errors import ImageRefused
 from sandlease.images import manifests, progress
 from sandlease.images.cache import StoredImage
-from sandlease.images.limits import MAX_DOCUMENT_BYTES, MAX_INDEX_DEPTH, Budget
+from sandlease.images.limits import (
+    MAX_DOCUMENT_BYTES,
+    MAX_IMAGES_IN_ARCHIVE,
+    MAX_INDEX_DEPTH,
+    Budget,
+)
 from sandlease.images.manifests import Descriptor, ForeignImage, Manifest
 from sandlease.images.reference import parse_reference
 from sandlease.images.staging import Staging
@@ -76,7 +81,10 @@ class _Archive:
 
     def native_images(self) -> list[_Listed]:
         images, refusal = [], ImageRefused("it lists no image")
-        for item in self._listing():
+        listing = list(self._listing())
+        if len(listing) > MAX_IMAGES_IN_ARCHIVE:
+            raise ImageRefused(f"it lists more than the limit of {MAX_IMAGES_IN_ARCHIVE} images")
+        for item in listing:
             try:
                 listed = self._follow(item) if isinstance(item, Descriptor) else item
                 manifests.decode_config(self._read(listed.config), len(listed.layers or ()))

@@ -3,7 +3,7 @@
 import os
 import shutil
 from pathlib import Path
-from subprocess import DEVNULL, STDOUT
+from subprocess import STDOUT
 
 import anyio
 from anyio import to_thread
@@ -41,11 +41,12 @@ async def build(context: BuildContext, digest: str, work: Path) -> Path:
         # A tar and not the folder, so that each builder sees just what the digest covers.
         await to_thread.run_sync(pack)
         command = [builder, "build", "--force-rm", "--tag", tag, "--file", context.dockerfile, "-"]
-        if failure := await _run(command, work, stdin=sent):
-            raise ImageRefused(f"`{builder} build` failed:\n{failure}")
         save = [builder, "save", "--output", archive.name, tag]
         if builder == "buildah":
+            command.insert(2, "--layers")  # The others cache each step unasked.
             save = [builder, "push", tag, f"docker-archive:{archive.name}"]
+        if failure := await _run(command, work, stdin=sent):
+            raise ImageRefused(f"`{builder} build` failed:\n{failure}")
         if failure := await _run(save, work):
             raise ProviderUnavailable(f"{builder} built the image but couldn't save it: {failure}")
     return archive
@@ -74,7 +75,7 @@ async def _run(command: list[str], work: Path, stdin: Path | None = None) -> str
     ):
         done = await anyio.run_process(
             command,
-            stdin=source.wrapped if stdin else DEVNULL,
+            stdin=source.wrapped,
             stdout=output.wrapped,
             stderr=STDOUT,
             cwd=work,

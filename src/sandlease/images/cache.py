@@ -45,12 +45,14 @@ class Source(Struct, frozen=True):
     form: Literal["name", "archive", "context"]
     location: str
     stamp: str = ""
+    choice: str = ""
+    """The name that picks one image out of an archive of several."""
 
     @property
     def key(self) -> str:
         # The same context is the same image wherever it lies.
         identity = self.stamp if self.form == "context" else self.location
-        return hashlib.sha256(f"{self.form}:{identity}".encode()).hexdigest()
+        return hashlib.sha256(os.fsencode(f"{self.form}\0{identity}\0{self.choice}")).hexdigest()
 
 
 class Alias(Struct, frozen=True):

@@ -114,6 +114,7 @@ def _new_tar(path: Path) -> Iterator[IO[bytes]]:
     partial = path.with_name(f".sandlease-{os.urandom(8).hex()}.partial")
     try:
         with partial.open("xb") as file:
+            os.fchmod(file.fileno(), 0o600)  # As `docker save` does: it may hold secrets.
             yield file
             file.write(bytes(2 * tarfile.BLOCKSIZE))
         partial.replace(path)

@@ -32,7 +32,7 @@ class Reference(Struct, frozen=True):
     @property
     def familiar(self) -> str:
         """The name as people write it, without Docker Hub's defaults."""
-        return re.sub(r"^docker\.io/(library/(?=[^/]+$)|(?=[^./]+/))", "", str(self))
+        return re.sub(r"^docker\.io/(library/(?=[^/]+$)|(?!localhost/)(?=[^./]+/))", "", str(self))
 
 
 def parse_reference(name: str) -> Reference:

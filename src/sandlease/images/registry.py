@@ -44,12 +44,17 @@ class Repository:
         except httpx.InvalidURL as error:
             raise ImageRefused(f"{host} is no registry address: {error}") from None
         self._is_local = is_loopback(self._base.host)
-        self._client = httpx.AsyncClient(
-            verify=_trusted_authorities(self._name),
-            trust_env=not self._is_local,  # A proxy can't reach our loopback.
-            timeout=_TIMEOUT,
-            headers={"User-Agent": "sandlease", "Accept-Encoding": "identity"},
-        )
+        try:
+            self._client = httpx.AsyncClient(
+                verify=_trusted_authorities(self._name),
+                trust_env=not self._is_local,  # A proxy can't reach our loopback.
+                timeout=_TIMEOUT,
+                headers={"User-Agent": "sandlease", "Accept-Encoding": "identity"},
+            )
+        except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
+            raise ProviderUnavailable(
+                f"a proxy variable, SSL_CERT_FILE or a file in certs.d is unusable: {error}"
+            ) from None
         self._answered = False
         self._authorization: dict[str, str] = {}
         self._logging_in = anyio.Lock()
@@ -134,10 +139,7 @@ class Repository:
             if not response.is_success:
                 reason = await _reason(response)
                 if response.status_code in (401, 403):
-                    raise ImageRefused(
-                        f"{self._name} denied access ({reason}); "
-                        f"check the name, and if the image is private, {self._login_advice}"
-                    )
+                    raise self._denied(reason)
                 raise ImageRefused(f"{self._name} doesn't serve it ({reason}); check name and tag")
             yield response
         finally:
@@ -217,16 +219,19 @@ class Repository:
                     raise CredentialsRejected(
                         f"{self._name} rejected your saved login ({reason}); {self._login_advice}"
                     )
-                raise ImageRefused(
-                    f"{self._name} denied access ({reason}); "
-                    f"check the name, and if the image is private, {self._login_advice}"
-                )
+                raise self._denied(reason)
             with contextlib.suppress(msgspec.DecodeError):
                 reply = msgspec.json.decode(await _body(response), type=_Token)
                 token = reply.token or reply.access_token
                 if token and token.isascii() and token.isprintable():
                     return token
         raise ProviderUnavailable(f"the token server of {self._name} sent no token")
+
+    def _denied(self, reason: str) -> ImageRefused:
+        return ImageRefused(
+            f"{self._name} denied access ({reason}); "
+            f"check the name, and if the image is private, {self._login_advice}"
+        )
 
 
 def _trusted_authorities(registry: str) -> ssl.SSLContext:

@@ -16,7 +16,7 @@ def look_up(cache: Cache, image: Image) -> tuple[Source, StoredImage | None]:
     """Forms on this machine come first, unless the archive is missing or nothing can build."""
     if image.archive and (os.path.exists(image.archive) or not (image.context or image.name)):
         with explained(image.archive):
-            source = _archive_source(image.archive)
+            source = _archive_source(image.archive, image.name)
         return source, cache.find(source)
     if image.context:
         with explained(image.context):
@@ -38,7 +38,7 @@ def context_source(context: BuildContext) -> Source:
     return Source("context", str(context.folder), context.digest())
 
 
-def _archive_source(path: str) -> Source:
+def _archive_source(path: str, name: str | None) -> Source:
     try:
         files = [path]
         if os.path.isdir(path):  # Every other file in a layout is named by its digest.
@@ -48,7 +48,8 @@ def _archive_source(path: str) -> Source:
             raise ImageRefused("there is no such file or folder")
         if not os.access(path, os.R_OK):
             raise ImageRefused("this user may not read it")
-        return Source("archive", path, " ".join(stamp(os.stat(file)) for file in files))
+        stamps = " ".join(stamp(os.stat(file)) for file in files)
+        return Source("archive", path, stamps, name or "")
     except OSError as error:
         raise ImageRefused(f"it can't be read: {error}") from None
 
@@ -61,4 +62,4 @@ def explained(image: object) -> Iterator[None]:
     except Unsupported as error:
         raise ImageRefused(f"the image {image} is refused: {error}") from None
     except OSError as error:
-        raise ProviderUnavailable(f"the image {image} couldn't be stored: {error}") from error
+        raise ProviderUnavailable(f"the image {image} couldn't be cached: {error}") from error
