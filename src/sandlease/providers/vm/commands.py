@@ -1,0 +1,122 @@
+"""Commands and files in a guest. The scripts in guest/ are the other half."""
+
+import contextlib
+import math
+import os
+import secrets
+import shlex
+import time
+
+from msgspec import structs
+
+from sandlease.contract.process import Command, Exit, Output, Process, Terminal
+from sandlease.contract.shell.helpers import MAX_STDERR
+from sandlease.contract.shell.process import SupervisedProcess
+from sandlease.contract.shell.scripts import SH, Tag
+from sandlease.errors import InvalidArgument, Unsupported
+from sandlease.model.records import Result
+from sandlease.providers.vm.channels import GuestExec
+from sandlease.providers.vm.link import Link
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+_OUR_SHELL = "/dev/.sandlease/sh"
+_MAX_INLINE = 8000  # Dropbear refuses a command of over 9,000 bytes
+_MAX_WORD = 128 * 1024 - 1
+_MAX_WORDS = 1536 * 1024
+
+
+async def control(link: Link, script: str, stdin: bytes = b"") -> Result:
+    """Run shell text of our own to its end. Only the last of what it prints is kept."""
+    said = b""
+    async with contextlib.aclosing(await _open(link, script)) as raw:
+        with contextlib.suppress(BrokenPipeError):
+            await raw.send(stdin)
+        await raw.close_stdin()
+        while not isinstance(event := await raw.receive(), Exit):
+            said = (said + event.data)[-MAX_STDERR:]
+    return Result(exit_code=event.code, stdout_bytes=said)
+
+
+async def _open(link: Link, script: str, terminal: Terminal | None = None) -> GuestExec:
+    # A guest's clock stands still in a template, in a pause and while the host sleeps. It is only
+    # ever moved forward, since this text may be slow to arrive.
+    now = math.floor(time.time())
+    clock = f"[ $EPOCHSECONDS -ge {now} ] || date -s @{now + 1} >/dev/null"
+    return await GuestExec.open(link, os.fsencode(f"{clock}\n{script}"), terminal)
+
+
+async def start(link: Link, command: Command) -> Process:
+    """`command` holds all of its variables, and names its user."""
+    tag = Tag()
+    cgroup = f"/sys/fs/cgroup/sandbox/{secrets.token_hex(8)}"
+    script = (
+        f"mark='{tag.mark_for_printf}' cgroup={cgroup} terminal={'1' if command.terminal else ''}\n"
+        f"{'' if command.stdin or command.terminal else 'exec </dev/null'}\n"
+        f"set -- {shlex.join(_arguments(command))}\n"
+        ". /sandlease/run.sh"
+    )
+    if len(os.fsencode(script)) > _MAX_INLINE:
+        path = f"/run/{secrets.token_hex(8)}"
+        await control(link, f"cat >{path}", os.fsencode(f"rm {path}\n{script}"))
+        script = f". {path}"
+    raw = await _open(link, script, command.terminal)
+    process = _GuestProcess(raw, tag, link, cgroup, command.terminal is not None)
+    try:
+        await process.begin(command)
+    except BaseException:
+        await process.aclose()
+        raise
+    return process
+
+
+def with_our_utilities(command: Command) -> Command:
+    """Run one of `ShellFiles`' scripts in our BusyBox, which prefers its own utilities."""
+    _, option, script, *arguments = command.argv
+    argv = (_OUR_SHELL, option, script.replace(SH, _OUR_SHELL), *arguments)
+    return structs.replace(command, argv=argv)
+
+
+def _arguments(command: Command) -> list[str]:
+    env = {"PATH": DEFAULT_PATH, **({"TERM": "xterm"} if command.terminal else {}), **command.env}
+    pairs = [f"{name}={value}" for name, value in env.items()]
+    words = [command.user or "root", command.cwd, env["PATH"], str(len(pairs)), *pairs]
+    words += command.argv
+    if any("\0" in word for word in words):
+        raise InvalidArgument("a command, variable or path can't hold a NUL")
+    sizes = [len(os.fsencode(word)) for word in words]
+    if max(sizes) > _MAX_WORD or sum(sizes) + 8 * len(sizes) > _MAX_WORDS:
+        raise InvalidArgument(
+            "an argument or variable is limited to 128 KiB, and all of them to 1.5 MiB: "
+            "pass the data as input or in a file"
+        )
+    return words
+
+
+class _GuestProcess(SupervisedProcess):
+    """The toolkit's marks, with a cgroup that holds every descendant and counts OOM kills."""
+
+    def __init__(
+        self, raw: GuestExec, tag: Tag, link: Link, cgroup: str, on_terminal: bool
+    ) -> None:
+        super().__init__(raw, tag, self._run_among_commands, on_terminal=on_terminal, boot=None)
+        self._link = link
+        self._cgroup = cgroup
+
+    async def begin(self, command: Command) -> None:
+        await self.wait_until_started()
+        if self._pid == 0:
+            raise Unsupported(f"the image has no user or group {command.user!r}")
+        if command.terminal:
+            self._take(Output("stderr", self._tag.mark + b" 0 0\n"))  # there is no such stream
+
+    async def kill(self) -> None:
+        await control(
+            self._link,
+            f"cd {self._cgroup} && echo 1 >cgroup.kill &&"
+            " while grep -q 'populated 1' cgroup.events; do usleep 10000; done",
+        )
+
+    async def _run_among_commands(self, script: str, *arguments: str) -> bool:
+        argv = ("nsenter", "-p/run/ns/pid", "sh", "-c", script, "sh", *arguments)
+        return (await control(self._link, f"exec {shlex.join(argv)}")).exit_code == 0

@@ -1,0 +1,124 @@
+"""All that one sandbox has on the host.
+
+record       which boot is current, and what commands inherit
+image        its pin in the image store
+disk.qcow2   what it has changed in that image
+boot-*/      one run of QEMU: see `machine`
+"""
+
+import contextlib
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from anyio.to_thread import run_sync
+
+from sandlease.contract.values import Ref
+from sandlease.errors import ProviderUnavailable, SandboxGone
+from sandlease.model.spec import Network
+from sandlease.providers.vm.kit import write_atomically
+from sandlease.providers.vm.machine import Machine, remove_tree
+
+_DELETING = ".deleting"
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True, tag="v1"):
+    """It is written once a boot is ready for commands."""
+
+    boot: str
+    host_boot: str
+    base: str
+    """The name of the image's disk."""
+    memory: int
+    env: dict[str, str]
+    user: str | None
+    network: Network
+
+
+@dataclass(frozen=True)
+class SandboxFolder:
+    """The plain methods block."""
+
+    path: Path
+
+    @classmethod
+    def of(cls, root: Path, ref: Ref) -> "SandboxFolder":
+        return cls(root / ref.ledger / ref.key)
+
+    @staticmethod
+    def find(root: Path, ledger: str) -> list[Ref]:
+        with contextlib.suppress(FileNotFoundError):
+            keys = {path.name.removesuffix(_DELETING) for path in (root / ledger).iterdir()}
+            return [Ref(key, ledger) for key in sorted(keys)]
+        return []
+
+    @property
+    def pin(self) -> Path:
+        return self.path / "image"
+
+    @property
+    def disk(self) -> Path:
+        return self.path / "disk.qcow2"
+
+    @property
+    def doomed(self) -> "SandboxFolder":
+        return SandboxFolder(self.path.with_name(self.path.name + _DELETING))
+
+    def create(self) -> None:
+        for folder in (*reversed(self.path.parents[:3]), self.path):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+
+    def new_machine(self) -> Machine:
+        machine = self.machine(f"boot-{secrets.token_hex(4)}")
+        machine.folder.mkdir(0o700)
+        return machine
+
+    def machine(self, boot: str) -> Machine:
+        return Machine(self.path / boot)
+
+    def machines(self) -> list[Machine]:
+        with contextlib.suppress(FileNotFoundError):
+            return [Machine(path) for path in self.path.glob("boot-*")]
+        return []
+
+    def only_boot(self) -> str:
+        for machine in self.machines():
+            return machine.folder.name
+        raise SandboxGone("the sandbox was destroyed")
+
+    def find_record(self) -> Record | None:
+        try:
+            return msgspec.json.decode((self.path / "record").read_bytes(), type=Record)
+        except FileNotFoundError:
+            return None
+        except msgspec.DecodeError as error:
+            raise ProviderUnavailable(
+                f"{self.path / 'record'} is damaged, or from a newer Sandlease: {error}"
+            ) from None
+
+    def record(self) -> Record:
+        if record := self.find_record():
+            return record
+        raise SandboxGone("the sandbox was destroyed, or never finished starting")
+
+    def save(self, record: Record) -> None:
+        write_atomically(self.path / "record", msgspec.json.encode(record))
+
+    async def drop_machines(self, but: str) -> None:
+        """Clear away earlier boots, and what a restart that was cut short left running."""
+        for machine in await run_sync(self.machines):
+            if machine.folder.name != but:
+                await machine.kill()
+                await run_sync(remove_tree, machine.folder)
+
+    async def end_machines(self) -> None:
+        """Take the folder away first, so that a creator can start nothing new in it."""
+        with contextlib.suppress(FileNotFoundError):
+            if not await run_sync(self.doomed.path.exists):
+                await run_sync(self.path.rename, self.doomed.path)
+        for machine in await run_sync(self.doomed.machines):
+            await machine.kill()
+
+    def remove(self) -> None:
+        remove_tree(self.doomed.path)

@@ -1,0 +1,189 @@
+"""This process's connection to a guest: SSH over one of its serial ports.
+
+The guest has no network device. SSH brings channels, flow control and terminals, while privacy
+comes from the sockets' folder, so no keys are checked.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import random
+import secrets
+import socket
+from collections.abc import Callable, Sequence
+
+import anyio
+import asyncssh
+from anyio.to_thread import run_sync
+
+from sandlease.errors import ProviderUnavailable, SandboxGone
+from sandlease.providers.vm.machine import Machine
+from sandlease.providers.vm.qemu import LINES
+
+GATEWAY_LINE = 0
+PATIENCE = 60.0
+
+_CLIENT_LINES = range(GATEWAY_LINE + 1, LINES)
+_IDLE_SECONDS = 20.0
+_SECONDS_PER_LINE = 10.0
+
+
+class Link:
+    """Connects when it is used, and gives its port back to other processes when it is idle."""
+
+    def __init__(
+        self, machine: Machine, lines: Sequence[int] = _CLIENT_LINES, patience: float = PATIENCE
+    ) -> None:
+        self.machine = machine
+        self._patience = patience
+        self._lines = lines
+        self._connection: asyncssh.SSHClientConnection | None = None
+        self._connecting = anyio.Lock()
+        self._users = 0
+        self._idle: asyncio.TimerHandle | None = None
+
+    @property
+    def unused(self) -> bool:
+        return not self._users and (not self._connection or self._connection.is_closed())
+
+    async def acquire(self) -> asyncssh.SSHClientConnection:
+        self._users += 1
+        try:
+            async with self._connecting:
+                if not self._connection or self._connection.is_closed():
+                    self._connection = await self._connect()
+                return self._connection
+        except BaseException:
+            self.release()
+            raise
+
+    def release(self) -> None:
+        self._users -= 1
+        if self._idle:
+            self._idle.cancel()
+        self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.close_if_idle)
+
+    def close_if_idle(self) -> None:
+        if not self._users:
+            self.close()
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.abort()
+        self._connection = None
+
+    async def _connect(self) -> asyncssh.SSHClientConnection:
+        busy = True
+        with anyio.move_on_after(self._patience):
+            while True:
+                if not (claim := await run_sync(self._claim)):
+                    await anyio.sleep(0.1)
+                    continue
+                busy = False
+                # A port can stay wedged by what a killed client left in it. Another will do.
+                with anyio.move_on_after(_SECONDS_PER_LINE if len(self._lines) > 1 else None):
+                    return await self._open(*claim)
+        if busy:
+            raise ProviderUnavailable(
+                f"{len(self._lines)} processes are using this sandbox, which is its limit: "
+                "disconnect one of them"
+            )
+        raise SandboxGone(f"the guest didn't answer within {self._patience:.0f} s")
+
+    def _claim(self) -> tuple[int, int] | None:
+        # At random, since the guest needs a moment to notice that a port was given up.
+        for line in random.SystemRandom().sample(self._lines, len(self._lines)):
+            if (lock := claim_line(self.machine, line)) is not None:
+                return line, lock
+        return None
+
+    async def _open(self, line: int, lock: int) -> asyncssh.SSHClientConnection:
+        with contextlib.ExitStack() as held:
+            held.callback(release_line, lock)
+            port = held.enter_context(await self.machine.connect(f"line{line}"))
+            held.callback(_hang_up, port)
+            try:
+                await _synchronize(port)
+                connection = await _start_ssh(port.dup(), lambda: kept.close())
+            except (OSError, asyncssh.Error) as error:
+                raise await self.machine.gone(f"the guest broke the connection: {error}") from None
+            kept = held.pop_all()
+            return connection
+
+
+def claim_line(machine: Machine, line: int) -> int | None:
+    """Lock a port, if it is free. A forked child shares this lock, as it shares the socket."""
+    try:
+        lock = os.open(machine.folder / f"line{line}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    except FileNotFoundError:
+        raise SandboxGone("the sandbox was destroyed") from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        return None
+    return lock
+
+
+def release_line(lock: int) -> None:
+    fcntl.flock(lock, fcntl.LOCK_UN)
+    os.close(lock)
+
+
+def _hang_up(port: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        port.shutdown(socket.SHUT_RDWR)
+
+
+async def _synchronize(port: socket.socket) -> None:
+    """The host's half of line.sh."""
+    loop = asyncio.get_running_loop()
+    seen, word = b"", secrets.token_hex(16).encode() + b"\n"
+
+    async def skip_to(ending: bytes, size: int) -> None:
+        nonlocal seen
+        while ending not in seen:
+            if not (data := await loop.sock_recv(port, size)):
+                raise ConnectionResetError("QEMU closed the port")
+            seen = seen[-len(ending) :] + data
+
+    while word not in seen:
+        # To a server that missed its client's end, this is a broken packet, and it leaves.
+        await loop.sock_sendall(port, b"\n" + word)
+        with anyio.move_on_after(1):
+            await skip_to(word, 65536)
+    seen = b""
+    await loop.sock_sendall(port, b"go\n")
+    await skip_to(b"go\n", 1)  # what follows is SSH's
+
+
+async def _start_ssh(
+    port: socket.socket, on_close: Callable[[], None]
+) -> asyncssh.SSHClientConnection:
+    class Client(asyncssh.SSHClient):
+        connected = False
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            if self.connected:
+                on_close()
+
+    client = Client()
+    connection = await asyncssh.run_client(
+        port,
+        client_factory=lambda: client,
+        username="root",
+        config=None,
+        known_hosts=None,
+        x509_trusted_certs=None,
+        client_keys=None,
+        agent_path=None,
+        gss_host=None,
+        server_host_key_algs=["ssh-ed25519"],
+        kex_algs=["curve25519-sha256"],
+        encryption_algs=["chacha20-poly1305@openssh.com"],
+        compression_algs=None,
+        rekey_seconds=1 << 30,
+    )
+    client.connected = True
+    return connection

@@ -1,0 +1,269 @@
+"""The provider's settings, and the contract in terms of this package's parts."""
+
+import contextlib
+import os
+from collections.abc import AsyncGenerator, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+import anyio
+from anyio.abc import ByteStream
+from anyio.to_thread import run_sync
+from msgspec import structs
+
+from sandlease.contract import (
+    Capability,
+    Check,
+    Command,
+    Created,
+    Files,
+    Network,
+    Process,
+    Provider,
+    Ref,
+    Request,
+    Spec,
+    State,
+)
+from sandlease.contract.shell import ShellFiles
+from sandlease.errors import (
+    InvalidArgument,
+    InvalidSettings,
+    ProviderUnavailable,
+)
+from sandlease.images import ImageStore
+from sandlease.images.locks import locked
+from sandlease.model.image import Image, parse_image
+from sandlease.model.records import Metrics, NetworkRefusal
+from sandlease.model.spec import Isolation
+from sandlease.model.units import parse_size
+from sandlease.network import HOST_VARIABLES, Proxies, check_upstream
+from sandlease.providers.vm import state
+from sandlease.providers.vm.folder import Record, SandboxFolder
+from sandlease.providers.vm.host import Emulation, Host, load_extra
+from sandlease.providers.vm.monitor import monitor
+from sandlease.providers.vm.qemu import DEFAULT_MEMORY, MAX_DISK, host_boot
+
+if TYPE_CHECKING:
+    from sandlease.providers.vm.guests import Guests
+
+_DEFAULT_WORKDIR = "/workspace"
+
+
+class VmProvider(Provider):
+    """Runs each sandbox in a QEMU virtual machine, restored from a template."""
+
+    image: str = "python:3.13-slim"
+    """The image of a sandbox that names none."""
+    disk: int | str = "10GiB"
+    """How much a sandbox can write."""
+    emulation: Emulation = "never"
+    """Whether to emulate the processor where KVM or HVF doesn't work. That is no security
+    boundary, so an "allowed" one counts as `isolation="process"`, and only a "trusted" one as "vm".
+    """
+    cache: str | None = None
+    """The folder for the guest's kernel and the templates, which several homes may share."""
+
+    isolation: ClassVar[Isolation] = "vm"
+    capabilities = frozenset(
+        {
+            Capability.USER,
+            Capability.PTY,
+            Capability.CPUS,
+            Capability.MEMORY,
+            Capability.PUBLIC_NETWORK,
+            Capability.ALLOW_LIST,
+            Capability.SET_NETWORK,
+            Capability.PORTS,
+            Capability.METRICS,
+            Capability.PAUSE,
+            Capability.RESTART,
+        }
+    )
+    environment = HOST_VARIABLES
+
+    def __post_init__(self) -> None:
+        self._guests: Guests | None = None
+        self._proxies = Proxies()
+        if self.emulation not in ("never", "allowed", "trusted"):
+            raise InvalidSettings(
+                f"emulation must be 'never', 'allowed' or 'trusted', not {self.emulation!r:.80}"
+            )
+        try:
+            self._room = parse_size(self.disk, "disk")
+        except InvalidArgument as error:
+            raise InvalidSettings(str(error)) from None
+        if not 64 << 20 <= self._room <= MAX_DISK // 4:
+            raise InvalidSettings(f"disk must be from 64MiB to 1TiB, not {self.disk!r}")
+
+    @cached_property
+    def host(self) -> Host:
+        cache = os.path.expanduser(self.cache) if self.cache else self.home / "vm" / "cache"
+        return Host(Path(os.path.abspath(cache)), self.emulation)
+
+    @cached_property
+    def _store(self) -> ImageStore:
+        return ImageStore(self.home)
+
+    @property
+    def _root(self) -> Path:
+        return self.home / "vm" / "v1"
+
+    def _folder(self, ref: Ref) -> SandboxFolder:
+        return SandboxFolder.of(self._root, ref)
+
+    async def _inside(self) -> "Guests":
+        if not self._guests:
+            await load_extra()
+            from sandlease.providers.vm.guests import Guests
+
+            self._guests = self._guests or Guests(self._store, self.host.cache, self._proxies)
+        return self._guests
+
+    async def _image(self, image: Image | None) -> Image:
+        return image or await run_sync(parse_image, self.image)
+
+    async def check(self, spec: Spec) -> None:
+        if spec.network != "none":
+            check_upstream()
+        await self._store.check(await self._image(spec.image))
+        await self.host.hardware(spec)
+
+    async def prepare(self, image: Image | None) -> str:
+        stored = await self._store.resolve(await self._image(image))
+        with _host_errors():
+            await (await self._inside()).disk_of(stored, self._room, await self.host.hardware())
+        return stored.id
+
+    async def diagnose(self) -> list[Check]:
+        return await self.host.diagnose()
+
+    async def create_vm(self, request: Request) -> Created:
+        hardware = await self.host.hardware(request.spec)
+        folder = self._folder(request.ref)
+        with _host_errors():
+            await run_sync(folder.create)
+            machine = await run_sync(folder.new_machine)
+            await (await self._inside()).boot(machine, hardware)
+        isolation = self.host.isolation_of(hardware)
+        vm = Created(workdir="/", kind="vm", isolation=isolation)
+        return vm if request.spec.image else await self._load(request, vm)
+
+    async def load_image(self, request: Request, vm: Created) -> Created:
+        return await self._load(request, vm) if request.spec.image else vm
+
+    async def _load(self, request: Request, vm: Created) -> Created:
+        spec, folder, guests = request.spec, self._folder(request.ref), await self._inside()
+        image = await self._store.resolve(await self._image(spec.image))
+        workdir = _workdir(spec, image.workdir)
+        with _host_errors():
+            await run_sync(self._store.pin, image, folder.pin)
+            base = await guests.disk_of(image, self._room, await self.host.hardware())
+            record = Record(
+                boot=await run_sync(folder.only_boot),
+                host_boot=await run_sync(host_boot),
+                base=base.name,
+                memory=spec.memory or DEFAULT_MEMORY,
+                env=image.env,
+                user=image.user,
+                network=spec.network,
+            )
+            await guests.wake(folder, record, spec.user or image.user, workdir, fresh=True)
+        return structs.replace(vm, workdir=workdir)
+
+    async def restart(self, request: Request) -> None:
+        folder, guests = self._folder(request.ref), await self._inside()
+        hardware = await self.host.hardware(request.spec)
+        with _host_errors():
+            async with locked(folder.path / "restart.lock"):
+                old = await run_sync(folder.record)
+                if await run_sync(folder.machine(old.boot).is_running):
+                    return
+                await self._proxies.stop(folder.path)
+                await folder.drop_machines(but=old.boot)
+                machine = await run_sync(folder.new_machine)
+                record = structs.replace(
+                    old, boot=machine.folder.name, host_boot=await run_sync(host_boot)
+                )
+                try:
+                    await guests.boot(machine, hardware)
+                    await guests.wake(folder, record, None, "/", fresh=False)
+                except BaseException:
+                    with anyio.CancelScope(shield=True):
+                        await machine.kill()
+                    raise
+
+    async def find(self, ledger: str) -> list[Ref]:
+        return await run_sync(SandboxFolder.find, self._root, ledger)
+
+    async def inspect(self, ref: Ref) -> State | None:
+        return await state.inspect(self._folder(ref))
+
+    def watch(self, ref: Ref) -> AsyncGenerator[None]:
+        return state.watch(self._folder(ref))
+
+    async def destroy(self, ref: Ref) -> None:
+        folder = self._folder(ref)
+        with _host_errors():
+            await folder.end_machines()
+            await self._proxies.stop(folder.doomed.path)
+            await run_sync(folder.remove)
+
+    async def start(self, ref: Ref, command: Command) -> Process:
+        return await (await self._inside()).start(self._folder(ref), command)
+
+    def files(self, ref: Ref, user: str | None) -> Files:
+        async def start(command: Command) -> Process:
+            return await (await self._inside()).start(self._folder(ref), command, own=True)
+
+        return ShellFiles(start, user)
+
+    async def dial(self, ref: Ref, port: int) -> ByteStream:
+        return await (await self._inside()).dial(self._folder(ref), port)
+
+    async def set_network(self, ref: Ref, network: Network) -> None:
+        if network != "none":
+            check_upstream()
+        with _host_errors():
+            await (await self._inside()).set_network(self._folder(ref), network)
+
+    async def network_refusals(self, ref: Ref) -> list[NetworkRefusal]:
+        return await self._proxies.refusals(self._folder(ref).path)
+
+    async def metrics(self, ref: Ref) -> Metrics:
+        with _host_errors():
+            return await run_sync(state.measure, self._folder(ref))
+
+    async def pause(self, ref: Ref) -> None:
+        await self._tell_qemu(ref, "stop")
+
+    async def resume(self, ref: Ref) -> None:
+        await self._tell_qemu(ref, "cont")
+        await (await self._inside()).set_clock(self._folder(ref))
+
+    async def _tell_qemu(self, ref: Ref, command: Literal["stop", "cont"]) -> None:
+        folder = self._folder(ref)
+        async with monitor(folder.machine((await run_sync(folder.record)).boot)) as qemu:
+            await qemu.call(command)
+
+    async def disconnect(self, ref: Ref) -> None:
+        if self._guests:
+            self._guests.disconnect(self._folder(ref))
+
+    async def aclose(self) -> None:
+        if self._guests:
+            self._guests.close()
+        self._proxies.close()
+
+
+def _workdir(spec: Spec, of_image: str | None) -> str:
+    return spec.workdir or (of_image if of_image and of_image != "/" else _DEFAULT_WORKDIR)
+
+
+@contextlib.contextmanager
+def _host_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ProviderUnavailable(f"the VM's files on this machine failed: {error}") from error
