@@ -114,8 +114,15 @@ class SetupFailed(CommandError):
     code = "SETUP_FAILED"
 
 
+class StillRunning(SandleaseError, TimeoutError):
+    """A wait for a background process timed out. The process was left running."""
+
+    code = "STILL_RUNNING"
+    retryable = True
+
+
 class NotReady(SandleaseError):
-    """A port didn't open in time, or the process that should have opened it exited."""
+    """A port or a pool wasn't ready in time, or the process that should open the port exited."""
 
     code = "NOT_READY"
 

@@ -1,5 +1,6 @@
 """What a provider implements, and the values that cross between it and the core."""
 
+from sandlease.contract.catalog import Catalog
 from sandlease.contract.files import Files
 from sandlease.contract.process import Command, Exit, Output, Process, Terminal
 from sandlease.contract.provider import Provider, secret
@@ -11,6 +12,7 @@ from sandlease.model.spec import Network, Spec
 __all__ = [
     "Accepts",
     "Capability",
+    "Catalog",
     "Check",
     "Command",
     "Created",

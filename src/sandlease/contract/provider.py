@@ -12,6 +12,7 @@ from typing import Any, ClassVar, dataclass_transform
 import anyio
 from anyio.abc import ByteStream
 
+from sandlease.contract.catalog import Catalog
 from sandlease.contract.files import Files
 from sandlease.contract.process import Command, Process
 from sandlease.contract.values import Capability, Created, Ref, Request, State
@@ -82,6 +83,11 @@ class Provider(_Settings, ABC):
     def home(self) -> Path:
         """The private folder that holds all state. Keep files in a subfolder of your own."""
         return state_home()
+
+    @property
+    def catalog(self) -> Catalog | None:
+        """The pools, snapshots and drives of the Sandlease that this provider fronts, if any."""
+        return None
 
     def scope(self) -> str:
         """Name the endpoint and account, with nothing secret and without using the network.

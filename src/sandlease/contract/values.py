@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from sandlease.model.image import Image
-from sandlease.model.spec import Isolation, Spec
+from sandlease.model.spec import Claim, Isolation, Spec
 
 
 class Capability(enum.StrEnum):
@@ -34,7 +34,8 @@ class Ref(Struct, frozen=True):
 
     `key` is chosen and recorded before the provider is asked, and is never used twice. It is at
     most 32 lowercase letters, digits and single hyphens, so it can serve as a name, a label and
-    an idempotency key. The resource must carry both `key` and `ledger`.
+    an idempotency key. The resource must carry both `key` and `ledger`. One that carries this
+    key and another ledger belongs to the home that ours was copied from, and counts as absent.
 
     `native` is whatever the provider returned when it made the resource. It is None when that
     reply was lost, and the provider must then find the resource by `key`.
@@ -62,6 +63,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """The snapshot to start from, in place of `spec.image`."""
     drives: dict[str, Ref] = {}
     """The drives that `spec.drives` names."""
+    claim: Claim | None = None
+    """For a provider with a `catalog`: serve a member of this pool."""
 
 
 class Created(Struct, frozen=True, kw_only=True):

@@ -20,6 +20,13 @@ class Port(Struct, frozen=True):
     host: int = 0
     bind: str = "127.0.0.1"
 
+    @property
+    def url(self) -> str:
+        address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.bind, self.bind)
+        return (
+            f"http://[{address}]:{self.host}" if ":" in address else f"http://{address}:{self.host}"
+        )
+
 
 class Mount(Struct, frozen=True):
     """A host folder or file, shared with the sandbox."""
@@ -56,3 +63,13 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     drives: tuple[DriveMount, ...] = ()
     isolation: Isolation = "process"
     restart: Restart = "never"
+
+
+class Claim(Struct, frozen=True, kw_only=True):
+    """A request for a pool's member. Its `env` and `labels` add to the pool's."""
+
+    pool: str
+    timeout: float
+    name: str | None = None
+    env: dict[str, str] = {}
+    labels: dict[str, str] = {}

@@ -1,0 +1,117 @@
+"""Folders on this machine as tar streams. A stream from a guest is untrusted."""
+
+import contextlib
+import os
+import shutil
+import stat
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from sandlease.errors import InvalidArgument
+
+MAX_ENTRIES = 2_000_000
+MAX_BYTES = 1 << 38
+MAX_DEPTH = 256
+_MAX_HEADER_BYTES = 1 << 20
+_COPY_BYTES = 1 << 20
+
+
+def pack(folder: Path, sink: IO[bytes]) -> None:
+    with tarfile.TarFile(fileobj=sink, mode="w", copybufsize=_COPY_BYTES) as tar:
+
+        def strip(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+            # A fractional time would cost each entry an extended header.
+            entry.mtime = int(entry.mtime)
+            entry.uid = entry.gid = 0
+            entry.uname = entry.gname = ""
+            return entry
+
+        for child in sorted(folder.iterdir()):
+            tar.add(child, child.name, filter=strip)
+
+
+def unpack(source: IO[bytes], folder: Path) -> None:
+    """Extract without following any link, and with no setuid bit or device node.
+
+    tarfile's own filters won't do: the strict one drops the absolute links that a virtual
+    environment needs, and both check paths by name before they write.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    folder_modes = {}
+    size = 0
+    with tarfile.open(fileobj=source, mode="r|", bufsize=1 << 16, tarinfo=_Entry) as tar:
+        for count, entry in enumerate(tar):
+            size += entry.size
+            if count >= MAX_ENTRIES or size > MAX_BYTES:
+                raise InvalidArgument(
+                    f"a download is limited to {MAX_ENTRIES:,} entries and {MAX_BYTES >> 30} GiB: "
+                    "fetch smaller folders"
+                )
+            if parts := _parts(entry.name):
+                with _open_folder(folder, parts[:-1]) as parent:
+                    _place(tar, entry, folder, parent, parts[-1])
+                if entry.isdir():
+                    folder_modes[parts] = entry.mode & 0o777
+    # Deepest first and last of all, since a mode may take away our own access.
+    for parts in sorted(folder_modes, reverse=True):
+        with _open_folder(folder, parts) as descriptor:
+            os.fchmod(descriptor, folder_modes[parts])
+
+
+class _Entry(tarfile.TarInfo):
+    def _proc_member(self, tar: tarfile.TarFile) -> Any:
+        # tarfile reads a long name or an extended header into memory whole.
+        if not self.isreg() and self.size > _MAX_HEADER_BYTES:
+            raise tarfile.ReadError("an entry's header is too large")
+        return super()._proc_member(tar)  # type: ignore[misc]
+
+
+def _parts(name: str) -> tuple[str, ...]:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or len(path.parts) > MAX_DEPTH:
+        raise tarfile.ReadError(f"the entry {name!r:.200} is outside the folder, or too deep")
+    return path.parts
+
+
+@contextlib.contextmanager
+def _open_folder(root: Path, parts: tuple[str, ...]) -> Iterator[int]:
+    descriptor = os.open(root, os.O_DIRECTORY)
+    try:
+        for part in parts:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(part, dir_fd=descriptor)
+            child = os.open(part, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=descriptor)
+            os.close(descriptor)
+            descriptor = child
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _place(
+    tar: tarfile.TarFile, entry: tarfile.TarInfo, root: Path, parent: int, name: str
+) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if entry.isdir() and stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode):
+            return
+        os.unlink(name, dir_fd=parent)
+    if entry.isdir():
+        os.mkdir(name, dir_fd=parent)
+    elif entry.issym():
+        os.symlink(entry.linkname, name, dir_fd=parent)
+    elif entry.islnk():
+        *folders, first_name = _parts(entry.linkname) or (".",)
+        with _open_folder(root, tuple(folders)) as first:
+            os.link(first_name, name, src_dir_fd=first, dst_dir_fd=parent, follow_symlinks=False)
+    elif entry.isfifo():
+        os.mkfifo(name, entry.mode & 0o777, dir_fd=parent)
+    elif entry.isreg() and (content := tar.extractfile(entry)):
+        descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
+        with open(descriptor, "wb") as file:
+            shutil.copyfileobj(content, file, _COPY_BYTES)
+            file.flush()
+            os.fchmod(descriptor, entry.mode & 0o777)
+            with contextlib.suppress(OverflowError, ValueError):
+                os.utime(descriptor, (entry.mtime, entry.mtime))

@@ -1,0 +1,55 @@
+"""Label filters and cursor paging, the same for everything that is listed."""
+
+import base64
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import msgspec
+
+from sandlease.errors import InvalidArgument
+from sandlease.ledger.rows import PoolRow, SandboxRow, StorageRow
+from sandlease.ledger.table import Db, Table
+from sandlease.model.query import Query
+from sandlease.model.records import Page
+
+Row = TypeVar("Row", SandboxRow, PoolRow, StorageRow)
+Info = TypeVar("Info")
+
+
+def set_labels(db: Db, subject: str, labels: Mapping[str, str]) -> None:
+    db.execute("DELETE FROM labels WHERE subject = ?", (subject,))
+    db.executemany("INSERT INTO labels VALUES (?, ?, ?)", [(subject, *kv) for kv in labels.items()])
+
+
+def page(
+    db: Db,
+    table: Table[Row],
+    query: Query,
+    describe: Callable[[Row], Info],
+    where: str,
+    *values: object,
+) -> Page[Info]:
+    """Newest first. A cursor is a position, so changes between pages skip and repeat nothing."""
+    for label in query.labels.items():
+        where += " AND EXISTS (SELECT 1 FROM labels WHERE subject = id AND key = ? AND value = ?)"
+        values += label
+    if query.cursor:
+        where += " AND (created_at, id) < (?, ?)"
+        values += _position(query.cursor)
+    order = " ORDER BY created_at DESC, id DESC LIMIT ?"
+    rows = table.all(db, where + order, *values, query.page_size + 1)
+    cursor = None
+    if len(rows) > query.page_size:
+        rows.pop()
+        position = msgspec.msgpack.encode((rows[-1].created_at, rows[-1].id))
+        cursor = base64.urlsafe_b64encode(position).decode()
+    return Page([describe(row) for row in rows], cursor)
+
+
+def _position(cursor: str) -> tuple[float, str]:
+    try:
+        return msgspec.msgpack.decode(base64.urlsafe_b64decode(cursor), type=tuple[float, str])
+    except (ValueError, msgspec.DecodeError):
+        raise InvalidArgument(
+            f"{cursor!r:.80} is no cursor: pass the next_cursor of an earlier page"
+        ) from None

@@ -1,0 +1,171 @@
+"""Pools, their members, and the line of processes that wait for one."""
+
+import time
+from collections import Counter
+
+from msgspec import structs
+
+from sandlease.errors import InUse, PoolNotFound
+from sandlease.host.processes import ProcessId
+from sandlease.ledger import listing, sandboxes, storage
+from sandlease.ledger.history import as_datetime
+from sandlease.ledger.rows import (
+    LEASES,
+    POOLS,
+    PRESENCE,
+    SANDBOXES,
+    Lease,
+    PoolRow,
+    Presence,
+    Private,
+    SandboxRow,
+)
+from sandlease.ledger.sandboxes import Record
+from sandlease.ledger.table import Db
+from sandlease.model.query import Query
+from sandlease.model.records import Page, PoolInfo
+from sandlease.model.spec import Claim
+
+_READY = "pool_id = ? AND status = 'running' AND pool_revision = ?"
+
+
+def apply(db: Db, wanted: PoolRow) -> PoolInfo:
+    """Add the pool or update its namesake. A changed spec starts a new revision."""
+    if old := POOLS.first(db, "name = ?", wanted.name):
+        same = (old.spec, old.chain, old.scope) == (wanted.spec, wanted.chain, wanted.scope)
+        wanted = structs.replace(
+            old if same else wanted,
+            id=old.id,
+            created_at=old.created_at,
+            revision=old.revision + (not same),
+            size=wanted.size,
+            max_size=wanted.max_size,
+            expires_at=wanted.expires_at,
+        )
+        remove(db, old)
+    POOLS.insert(db, wanted)
+    listing.set_labels(db, wanted.id, wanted.spec.labels)
+    if wanted.spec.snapshot:
+        storage.use(db, wanted.id, storage.get(db, "snapshot", wanted.spec.snapshot)[0].id)
+    for mount in wanted.spec.drives:
+        storage.use(db, wanted.id, storage.get(db, "drive", mount.drive)[0].id)
+    return describe(db, wanted)
+
+
+def get(db: Db, name: str) -> PoolRow:
+    if pool := POOLS.first(db, "name = ?", name):
+        return pool
+    raise PoolNotFound(f"no pool is named {name!r:.140}: `sandlease pool ls` shows those here")
+
+
+def page(db: Db, query: Query) -> Page[PoolInfo]:
+    return listing.page(db, POOLS, query, lambda pool: describe(db, pool), "TRUE")
+
+
+def members(db: Db, pool: PoolRow) -> list[Lease]:
+    return LEASES.all(db, "pool_id = ? ORDER BY created_at", pool.id)
+
+
+def waiting(db: Db, pool: PoolRow, before: float = float("inf")) -> int:
+    return PRESENCE.count(
+        db, "subject = ? AND since < ? AND until > ?", pool.id, before, time.time()
+    )
+
+
+def take(db: Db, claim: Claim, place: Presence) -> Record | None:
+    """Give the claimer a ready member that nobody ahead of it is owed, or put it in line."""
+    pool = get(db, claim.pool)
+    now = time.time()
+    if pool.is_draining(now):
+        raise PoolNotFound(f"the pool {pool.name!r} has expired: apply it again")
+    sandboxes.require_free_name(db, claim.name)
+    PRESENCE.delete(db, "id = ?", place.id)
+    ahead = waiting(db, pool, before=place.since)
+    oldest_first = f"{_READY} ORDER BY created_at LIMIT 1 OFFSET ?"
+    for member in SANDBOXES.all(db, oldest_first, pool.id, pool.revision, ahead):
+        labels = member.spec.labels | claim.labels
+        if claim.labels:
+            listing.set_labels(db, member.id, labels)
+        return sandboxes.change(
+            db,
+            member.id,
+            pool_revision=None,
+            owner=place.process,
+            active_at=now,
+            name=claim.name,
+            spec=structs.replace(member.spec, labels=labels),
+            private=Private(member.whole_spec.env | claim.env, None),
+        )
+    PRESENCE.insert(db, structs.replace(place, subject=pool.id))
+    return None
+
+
+def reserve_member(db: Db, pool: PoolRow, maker: ProcessId) -> SandboxRow:
+    row = structs.replace(
+        sandboxes.draft(pool.spec, maker),
+        pool=pool.name,
+        pool_id=pool.id,
+        pool_revision=pool.revision,
+    )
+    sandboxes.add(db, row)
+    return row
+
+
+def note_refill(db: Db, pool: PoolRow, error: str | None, retry_at: float = 0) -> None:
+    """A batch that fails together counts as one failure."""
+    failures = pool.failures + 1 if error else 0
+    current = ("id = ? AND revision = ?", pool.id, pool.revision)
+    POOLS.update(db, *current, failures=failures, retry_at=retry_at, error=error)
+
+
+def delete(db: Db, name: str, force: bool) -> list[str]:
+    """Remove the pool and end its members' leases. Return their ids."""
+    pool = get(db, name)
+    leases = members(db, pool)
+    claimed = [lease.id for lease in leases if not lease.is_spare and not lease.has_ended]
+    if claimed and not force:
+        raise InUse(
+            f"the pool {name!r} has {len(claimed)} claimed, such as {claimed[0]}: "
+            "release them, or force the delete"
+        )
+    for lease in leases:
+        sandboxes.end(db, lease.id, "retired")
+    remove(db, pool)
+    return [lease.id for lease in leases]
+
+
+def remove(db: Db, pool: PoolRow) -> None:
+    POOLS.delete(db, "id = ?", pool.id)
+    db.execute("DELETE FROM uses WHERE user_id = ?", (pool.id,))
+    listing.set_labels(db, pool.id, {})
+
+
+def describe(db: Db, pool: PoolRow) -> PoolInfo:
+    counts = Counter(role(pool, lease) for lease in members(db, pool))
+    return PoolInfo(
+        name=pool.name,
+        status="draining" if pool.is_draining(time.time()) else "active",
+        provider=",".join(binding.name for binding in pool.chain),
+        image=str(pool.spec.image) if pool.spec.image else None,
+        labels=pool.spec.labels,
+        size=pool.size,
+        max_size=pool.max_size,
+        ready=counts["ready"],
+        starting=counts["starting"],
+        claimed=counts["claimed"],
+        deleting=counts["deleting"] + counts["stale"],
+        waiting=waiting(db, pool),
+        created_at=as_datetime(pool.created_at),
+        expires_at=as_datetime(pool.expires_at) if pool.expires_at else None,
+        error=pool.error,
+    )
+
+
+def role(pool: PoolRow, member: Lease) -> str:
+    if member.has_ended:
+        return "deleting"
+    if not member.is_spare:
+        return "claimed"
+    if member.pool_revision != pool.revision:
+        return "stale"
+    return {"creating": "starting", "running": "ready"}.get(member.status, "stale")

@@ -1,0 +1,120 @@
+"""What may exist at providers, and the holds that let one process at a time act on it."""
+
+import time
+
+from msgspec import structs
+
+from sandlease.contract import Fault
+from sandlease.host.processes import ProcessId, is_alive
+from sandlease.ledger import history, listing, sandboxes
+from sandlease.ledger.rows import RESOURCES, SCOPES, STORAGE, Resource, Scope
+from sandlease.ledger.table import Db
+
+HOLD = 60.0
+
+
+def request(db: Db, resource: Resource) -> None:
+    RESOURCES.insert(db, resource)
+    note_scope(db, Scope(resource.scope, resource.binding))
+
+
+def hold(db: Db, key: str, holder: ProcessId) -> Resource | None:
+    """Win the hold, unless the resource is gone or a live process has it."""
+    resource = RESOURCES.first(db, "key = ?", key)
+    now = time.time()
+    if resource is None:
+        return None
+    if resource.holder and resource.held_until > now and is_alive(resource.holder) is not False:
+        return None
+    changes = {"holder": holder, "held_until": now + HOLD} | _settling(resource, now)
+    RESOURCES.update(db, "key = ?", key, **changes)
+    return structs.replace(resource, **changes)
+
+
+def release(db: Db, /, held: Resource, **changes: object) -> None:
+    RESOURCES.update(
+        db,
+        "key = ? AND held_until = ?",
+        held.key,
+        held.held_until,
+        holder=None,
+        held_until=0,
+        **changes,
+    )
+
+
+def arrive(db: Db, requested: Resource, native: str | None, **changes: object) -> bool:
+    """The provider made it. Say whether it is still wanted."""
+    _restore(db, requested)
+    RESOURCES.update(
+        db,
+        "key = ?",
+        requested.key,
+        arrived=True,
+        native=native,
+        settling_time=0,
+        settled_at=0,
+        **changes,
+    )
+    release(db, requested)
+    return RESOURCES.update(db, "key = ? AND state = 'requested'", requested.key, state="live")
+
+
+def abandon(db: Db, requested: Resource, outcome_known: bool, native: str | None) -> None:
+    """Give up on a request. If its outcome is unknown, something may yet turn up."""
+    _restore(db, requested)
+    if outcome_known:
+        RESOURCES.update(db, "key = ?", requested.key, native=native, settling_time=0, settled_at=0)
+    RESOURCES.update(db, "key = ?", requested.key, state="doomed")
+    release(db, requested)
+
+
+def adopt_orphans(db: Db, found: list[Resource]) -> None:
+    """Doom what a provider listed before this transaction and the ledger doesn't know."""
+    for orphan in found:
+        _restore(db, orphan)
+
+
+def postpone(db: Db, held: Resource, retry_at: float, fault: Fault | None) -> None:
+    release(db, held, retry_at=retry_at, failures=held.failures + (fault is not None))
+    if fault:
+        history.add_unless_repeated(db, held.parent, fault)
+
+
+def confirm_gone(db: Db, resource: Resource) -> None:
+    RESOURCES.delete(db, "key = ?", resource.key)
+    if resource.kind == "sandbox":
+        sandboxes.finish(db, resource.parent)
+    else:
+        STORAGE.delete(db, "id = ?", resource.parent)
+        listing.set_labels(db, resource.parent, {})
+
+
+def doomed(db: Db, parent: str) -> list[Resource]:
+    return RESOURCES.all(db, "parent = ? AND state = 'doomed'", parent)
+
+
+def unknown(db: Db, keys: list[str]) -> set[str]:
+    return {key for key in keys if not RESOURCES.count(db, "key = ?", key)}
+
+
+def cooling_scopes(db: Db) -> set[str]:
+    return {scope.scope for scope in SCOPES.all(db, "cool_until > ?", time.time())}
+
+
+def note_scope(db: Db, scope: Scope) -> None:
+    if not SCOPES.update(db, "scope = ?", scope.scope, cool_until=scope.cool_until):
+        SCOPES.insert(db, scope)
+
+
+def _settling(resource: Resource, now: float) -> dict[str, float]:
+    """Settling starts when the first cleaner takes over from a creator that got no answer."""
+    if resource.settling_time and not resource.settled_at:
+        return {"settled_at": now + resource.settling_time}
+    return {}
+
+
+def _restore(db: Db, resource: Resource) -> None:
+    """A creator that stalled past its hold finds its row swept, and must still clean up."""
+    if not RESOURCES.count(db, "key = ?", resource.key):
+        RESOURCES.insert(db, structs.replace(resource, state="doomed"))

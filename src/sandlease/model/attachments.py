@@ -1,0 +1,103 @@
+"""Ports, mounts and drives, from objects or from text in Docker's notation."""
+
+import ipaddress
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sandlease.errors import InvalidArgument
+from sandlease.model.spec import DriveMount, Mount, Port
+
+T = TypeVar("T")
+
+MAX_ATTACHMENTS = 128
+_PORT = re.compile(r"(?:(?:\[?(?P<bind>.+?)\]?:)?(?P<host>\d{0,5}):)?(?P<guest>\d{1,5})(?:/tcp)?")
+
+
+def parse_ports(ports: Iterable[Port | int | str]) -> tuple[Port, ...]:
+    return _each(ports, "ports", parse_port)
+
+
+def parse_mounts(mounts: Iterable[Mount | str]) -> tuple[Mount, ...]:
+    return _each(mounts, "mounts", _mount)
+
+
+def parse_drives(drives: Iterable[DriveMount | str]) -> tuple[DriveMount, ...]:
+    return _each(drives, "drives", _drive)
+
+
+def parse_port(given: Port | int | str) -> Port:
+    """From 8000, "8080:8000" or "0.0.0.0:8080:8000"."""
+    port = given
+    if not isinstance(given, Port) and (match := _PORT.fullmatch(str(given)[:100])):
+        port = Port(int(match["guest"]), int(match["host"] or 0), match["bind"] or "127.0.0.1")
+    try:
+        if isinstance(port, Port) and 0 < port.guest < 65536 and 0 <= port.host < 65536:
+            ipaddress.ip_address(port.bind)
+            return port
+    except (TypeError, ValueError):
+        pass
+    raise InvalidArgument(
+        f"{given!r:.80} is no TCP port: use GUEST, HOST:GUEST or ADDRESS:HOST:GUEST, "
+        "with ports from 1 to 65535"
+    )
+
+
+def guest_path(path: str | os.PathLike[str], option: str) -> str:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or not text.startswith("/") or len(text) > 4095:
+        raise InvalidArgument(f"{option} must be an absolute path in the guest, not {path!r:.80}")
+    if not text.isprintable():
+        raise InvalidArgument(f"{option} holds a control character: {text!r:.80}")
+    return posixpath.normpath("/" + text.lstrip("/"))
+
+
+def parse_subpath(subpath: str) -> str:
+    """A folder inside a drive, with no slash at either end."""
+    if not isinstance(subpath, str) or ".." in subpath.split("/"):
+        raise InvalidArgument(f"a drive's subpath must stay inside it, and {subpath!r:.80} doesn't")
+    return guest_path("/" + subpath, "a drive's subpath").lstrip("/")
+
+
+def _each(values: Iterable[Any], option: str, parse: Callable[[Any], T]) -> tuple[T, ...]:
+    if not isinstance(values, list | tuple | set):
+        raise InvalidArgument(f"{option} must be a list, not {type(values).__name__}")
+    if len(values) > MAX_ATTACHMENTS:
+        raise InvalidArgument(f"{option} is limited to {MAX_ATTACHMENTS}, not {len(values)}")
+    return tuple(map(parse, values))
+
+
+def _mount(mount: Mount | str) -> Mount:
+    if not isinstance(mount, Mount):
+        mount = Mount(*_split(mount, "HOST_PATH:GUEST_PATH[:ro|:rw]", default_mode="ro"))
+    source = Path(mount.source).expanduser()
+    if not os.path.exists(source):
+        raise InvalidArgument(f"can't mount {source}: it doesn't exist on this machine")
+    return Mount(str(source.resolve()), _target(mount.target), bool(mount.read_only))
+
+
+def _drive(mount: DriveMount | str) -> DriveMount:
+    if not isinstance(mount, DriveMount):
+        source, target, read_only = _split(mount, "DRIVE[/SUBPATH]:GUEST_PATH[:ro|:rw]", "rw")
+        name, _, subpath = source.partition("/")
+        mount = DriveMount(name, target, read_only, subpath)
+    name = str(getattr(mount.drive, "name", mount.drive))
+    subpath = parse_subpath(mount.subpath)
+    return DriveMount(name, _target(mount.target), bool(mount.read_only), subpath)
+
+
+def _target(path: str) -> str:
+    target = guest_path(path, "a mount's target")
+    if target == "/":
+        raise InvalidArgument("nothing can be mounted over the guest's root: choose a folder")
+    return target
+
+
+def _split(text: object, form: str, default_mode: str) -> tuple[str, str, bool]:
+    match = re.fullmatch(r"([^:]+):([^:]+)(?::(ro|rw))?", text) if isinstance(text, str) else None
+    if match is None:
+        raise InvalidArgument(f"{text!r:.80} must have the form {form}")
+    return match[1], match[2], (match[3] or default_mode) == "ro"

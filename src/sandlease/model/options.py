@@ -1,0 +1,194 @@
+"""Checks the options that users type, and turns them into a `Spec`."""
+
+import difflib
+import math
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from sandlease.errors import InvalidArgument
+from sandlease.model.attachments import (
+    guest_path,
+    parse_drives,
+    parse_mounts,
+    parse_ports,
+)
+from sandlease.model.image import parse_image
+from sandlease.model.network import parse_network
+from sandlease.model.spec import Isolation, Restart, Spec
+from sandlease.model.units import parse_size
+
+MAX_NAME = 128
+MAX_LABELS = 64
+MAX_LABEL_VALUE = 1024
+MAX_VARIABLES = 1024
+MAX_ENV_BYTES = 256 * 1024
+MAX_SCRIPT_BYTES = 1024 * 1024
+# Linux takes no more than this in one argument or variable, with its closing NUL.
+MAX_STRING_BYTES = 128 * 1024 - 1
+
+
+def parse_spec(options: Mapping[str, Any]) -> Spec:
+    """May read the setup file and look at paths. An option that is None is left out."""
+    refuse_unknown(options, _PARSERS, "option")
+    spec = Spec(
+        **{key: _PARSERS[key](value) for key, value in options.items() if value is not None}
+    )
+    if spec.image and spec.snapshot:
+        raise InvalidArgument("pass image or snapshot, not both: a snapshot has its own image")
+    if spec.cache_setup and (spec.mounts or spec.drives):
+        raise InvalidArgument(
+            "cache_setup can't tell when the files in mounts or drives change: "
+            "take a snapshot after setup, and create from that"
+        )
+    return spec
+
+
+def refuse_unknown(given: Iterable[str], known: Collection[str], what: str) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name).lower(), known, n=1)
+            fix = f"did you mean {close[0]!r}?" if close else f"use {', '.join(sorted(known))}"
+            raise InvalidArgument(f"unknown {what} {name!r:.80}: {fix}")
+
+
+def parse_name(name: object) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name):
+        raise InvalidArgument(
+            f"{name!r:.80} is no valid name: use letters, digits, '_', '.' and '-', "
+            "starting with a letter or digit"
+        )
+    if len(name) > MAX_NAME:
+        raise InvalidArgument(f"a name has at most {MAX_NAME} characters, not {len(name)}")
+    if re.fullmatch(r"sb-[0-9a-f]{12}", name):
+        raise InvalidArgument(f"the name {name!r} would be taken for an id: choose another")
+    return name
+
+
+def parse_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
+    checked = _text_pairs(labels, "labels", MAX_LABELS)
+    for key, value in checked.items():
+        if not re.fullmatch(r"[^\s=]{1,128}", key) or not key.isprintable():
+            raise InvalidArgument(
+                f"the label key {key!r:.80} must be 1 to 128 characters, with no space or '='"
+            )
+        if len(value) > MAX_LABEL_VALUE or not value.isprintable():
+            raise InvalidArgument(
+                f"the label {key!r} must be one line of at most {MAX_LABEL_VALUE} characters"
+            )
+    return checked
+
+
+def parse_env(env: Mapping[str, str] | None) -> dict[str, str]:
+    """Values may be secrets, so no message quotes one."""
+    checked = _text_pairs(env, "env", MAX_VARIABLES)
+    total = 0
+    for key, value in checked.items():
+        if not key or "=" in key:
+            shown = key.partition("=")[0]
+            raise InvalidArgument(f"the env name {shown!r:.80} is empty or followed by '='")
+        total += check_string(f"{key}={value}", f"the variable {key!r:.80}")
+    if total > MAX_ENV_BYTES:
+        raise InvalidArgument(
+            f"env is limited to {MAX_ENV_BYTES // 1024} KiB in all: put large values in files"
+        )
+    return checked
+
+
+def parse_setup(setup: str | os.PathLike[str]) -> str:
+    """Shell text from a string or a file, with Windows line ends and a BOM taken out."""
+    if isinstance(setup, os.PathLike):
+        path = Path(setup).expanduser()
+        try:
+            with path.open(encoding="utf-8-sig") as file:
+                setup = file.read(MAX_SCRIPT_BYTES + 1)
+        except OSError as error:
+            raise InvalidArgument(f"can't read the setup file {path}: {error.strerror}") from error
+        except UnicodeDecodeError:
+            raise InvalidArgument(f"the setup file {path} isn't UTF-8: save it as UTF-8") from None
+    if not isinstance(setup, str):
+        raise InvalidArgument(f"setup must be shell text or a Path, not {type(setup).__name__}")
+    check_string(setup, "setup", MAX_SCRIPT_BYTES)
+    return setup.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def parse_user(user: str | int) -> str:
+    if not re.fullmatch(r"\w[\w.$-]{0,63}(:\w[\w.-]{0,63})?", str(user), re.ASCII):
+        raise InvalidArgument(f"user must be a name, a uid or 'user:group', not {user!r:.80}")
+    return str(user)
+
+
+def parse_count(value: object, option: str, least: int, most: int) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or not least <= value <= most:
+        raise InvalidArgument(
+            f"{option} must be a whole number from {least} to {most:,}, not {value!r:.80}"
+        )
+    return value
+
+
+def check_string(text: str, what: str, limit: int = MAX_STRING_BYTES) -> int:
+    """Return the size in bytes of text that a program can be started with."""
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError:
+        raise InvalidArgument(f"{what} isn't valid text: pass raw bytes as input") from None
+    if "\0" in text:
+        raise InvalidArgument(f"{what} holds a NUL: pass raw bytes as input or in a file")
+    if size > limit:
+        raise InvalidArgument(
+            f"{what} is over the limit of {limit:,} bytes: pass it as input or in a file"
+        )
+    return size
+
+
+def _text_pairs(pairs: Mapping[str, str] | None, option: str, most: int) -> dict[str, str]:
+    if pairs is None:
+        return {}
+    if not isinstance(pairs, Mapping):
+        raise InvalidArgument(f"{option} must be a dict of strings, not {type(pairs).__name__}")
+    if len(pairs) > most:
+        raise InvalidArgument(f"{option} is limited to {most} entries, not {len(pairs)}")
+    for key, value in pairs.items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise InvalidArgument(f"{option} must hold strings, and its entry {key!r:.80} doesn't")
+    return dict(pairs)
+
+
+def _parse_cpus(cpus: object) -> float:
+    if not isinstance(cpus, int | float) or isinstance(cpus, bool) or not 0.01 <= cpus < math.inf:
+        raise InvalidArgument(f"cpus must be a number from 0.01 up, not {cpus!r:.80}")
+    return float(cpus)
+
+
+def _one_of(option: str, choices: tuple[object, ...]) -> Callable[[object], object]:
+    def parse(value: object) -> object:
+        if value not in choices:
+            listed = ", ".join(map(repr, choices))
+            raise InvalidArgument(f"{option} is one of {listed}, not {value!r:.80}")
+        return choices[choices.index(value)]
+
+    return parse
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "image": parse_image,
+    "snapshot": lambda snapshot: parse_name(getattr(snapshot, "name", snapshot)),
+    "labels": parse_labels,
+    "env": parse_env,
+    "workdir": lambda path: guest_path(path, "workdir"),
+    "user": parse_user,
+    "setup": parse_setup,
+    "cache_setup": _one_of("cache_setup", (True, False)),
+    "cpus": _parse_cpus,
+    "memory": lambda size: parse_size(size, "memory"),
+    "pids": lambda count: parse_count(count, "pids", 1, 4_000_000),
+    "network": parse_network,
+    "ports": parse_ports,
+    "mounts": parse_mounts,
+    "drives": parse_drives,
+    "isolation": _one_of("isolation", get_args(Isolation)),
+    "restart": _one_of("restart", get_args(Restart)),
+}
+OPTIONS = frozenset(_PARSERS)
