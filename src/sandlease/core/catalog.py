@@ -1,0 +1,136 @@
+"""The pools, snapshots and drives that this home's own ledger keeps."""
+
+import time
+from pathlib import Path
+
+import anyio
+
+from sandlease.contract import Catalog
+from sandlease.core.context import Core
+from sandlease.core.lifecycle import storage as making
+from sandlease.core.lifecycle import teardown
+from sandlease.core.providers.chain import Chain, nobody_served
+from sandlease.core.providers.registry import Bound
+from sandlease.core.providers.screening import refusal
+from sandlease.errors import SandleaseError
+from sandlease.ledger import pools, storage
+from sandlease.ledger.rows import PoolRow, StorageKind
+from sandlease.ledger.table import new_id
+from sandlease.model.query import Query
+from sandlease.model.records import DriveInfo, DriveRule, Page, PoolInfo, SnapshotInfo
+from sandlease.model.spec import DriveMount, Spec
+
+_DELETES_AT_ONCE = 16
+
+
+def catalog_of(core: Core, chain: Chain) -> Catalog:
+    return chain.catalog or LedgerCatalog(core, chain)
+
+
+class LedgerCatalog(Catalog):
+    def __init__(self, core: Core, chain: Chain) -> None:
+        self._core = core
+        self._ledger = core.ledger
+        self._chain = chain
+
+    async def apply_pool(
+        self, name: str, spec: Spec, size: int, max_size: int | None, ttl: float | None
+    ) -> PoolInfo:
+        bound = await self._first_to_serve(spec, despite_outages=True)
+        now, guard = time.time(), self._core.guard(self._chain)
+        wanted = PoolRow(
+            id=new_id("pool"),
+            name=name,
+            spec=spec,
+            chain=self._chain.stored,
+            scope=bound.scope,
+            size=size,
+            max_size=max_size,
+            created_at=now,
+            expires_at=ttl and now + ttl,
+        )
+        await guard.confirm(bound)
+        info = await self._ledger.write(pools.apply, wanted)
+        await guard.start()
+        return info
+
+    async def get_pool(self, name: str) -> PoolInfo:
+        return await self._ledger.read(lambda db: pools.describe(db, pools.get(db, name)))
+
+    async def list_pools(self, query: Query) -> Page[PoolInfo]:
+        return await self._ledger.read(pools.page, query)
+
+    async def delete_pool(self, name: str, force: bool) -> None:
+        members = iter(await self._ledger.write(pools.delete, name, force))
+        failures: list[SandleaseError] = []
+
+        async def purge_members() -> None:
+            for sandbox_id in members:
+                try:
+                    await teardown.purge(self._core, sandbox_id, self._chain.usable)
+                except SandleaseError as error:
+                    failures.append(error)
+
+        with anyio.CancelScope(shield=True):
+            async with anyio.create_task_group() as tasks:
+                for _ in range(_DELETES_AT_ONCE):
+                    tasks.start_soon(purge_members)
+        self._core.guard(self._chain).nudge()
+        if failures:
+            raise failures[0]
+
+    async def get_snapshot(self, name: str) -> SnapshotInfo:
+        row, _ = await self._ledger.read(storage.get, "snapshot", name)
+        return storage.describe_snapshot(row)
+
+    async def list_snapshots(self, query: Query) -> Page[SnapshotInfo]:
+        return await self._ledger.read(storage.page, "snapshot", query, storage.describe_snapshot)
+
+    async def delete_snapshot(self, name: str) -> None:
+        await self._delete("snapshot", name)
+
+    async def export_snapshot(self, name: str, tag: str, path: Path) -> None:
+        _, resource = await self._ledger.read(storage.get, "snapshot", name)
+        _, bound = await self._core.reach(resource)
+        await bound.provider.export_snapshot(bound.ref(resource), tag, path)
+
+    async def create_drive(
+        self, name: str, labels: dict[str, str], rules: list[DriveRule]
+    ) -> DriveInfo:
+        bound = await self._first_to_serve(Spec(drives=(DriveMount(name, "/drive"),)))
+        guard, create = self._core.guard(self._chain), bound.provider.create_drive
+        spec = Spec(labels=labels)
+        row = await making.make(self._core, guard, bound, "drive", name, spec, create, rules)
+        return storage.describe_drive(row)
+
+    async def get_drive(self, name: str) -> DriveInfo:
+        row, _ = await self._ledger.read(storage.get, "drive", name)
+        return storage.describe_drive(row)
+
+    async def list_drives(self, query: Query) -> Page[DriveInfo]:
+        return await self._ledger.read(storage.page, "drive", query, storage.describe_drive)
+
+    async def delete_drive(self, name: str) -> None:
+        await self._delete("drive", name)
+
+    async def _delete(self, kind: StorageKind, name: str) -> None:
+        _, resource = await self._ledger.read(storage.get, kind, name)
+        chain, bound = await self._core.reach(resource)
+        await self._core.guard(chain).start()
+        with anyio.CancelScope(shield=True):
+            storage_id = await self._ledger.write(storage.end_named, kind, name)
+            try:
+                await teardown.purge(self._core, storage_id, [bound])
+            finally:
+                self._core.guard(chain).nudge()
+
+    async def _first_to_serve(self, spec: Spec, despite_outages: bool = False) -> Bound:
+        refusals = []
+        for member in self._chain.members:
+            error = await refusal(member, spec)
+            bearable = error is None or (despite_outages and error.retryable)
+            if isinstance(member, Bound) and bearable:
+                return member
+            assert error
+            refusals.append((member.name, error))
+        raise nobody_served(refusals)

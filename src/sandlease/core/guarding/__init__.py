@@ -1,0 +1,1 @@
+"""The reconcile loop, and the link to the warden that runs it."""

@@ -1,0 +1,110 @@
+"""Connects to a profile's warden, starting it if there is none."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from sandlease.core.providers.chain import Chain
+from sandlease.host.forks import no_fork
+from sandlease.host.sockets import socket_address
+from sandlease.ledger.rows import Binding
+
+
+class Orders(Struct):
+    """What a new warden reads from its stdin, so that no credential is on disk or in argv."""
+
+    profile: str
+    chain: list[Binding]
+    lock: int
+    listener: int
+
+
+class Ask(Struct, omit_defaults=True):
+    """A line to the warden. An empty line asks only that it look at the ledger."""
+
+    id: int
+    scope: str | None = None
+    publish: str | None = None
+
+
+class Answer(Struct, omit_defaults=True):
+    """A line from the warden. One without an `id` says that a pool has a new member."""
+
+    id: int = 0
+    error: str | None = None
+
+
+def warden_file(home: Path, profile: str, suffix: str) -> Path:
+    return home / "wardens" / f"{profile}.{suffix}"
+
+
+def listen(path: Path) -> socket.socket:
+    """Only the holder of the profile's lock may call this."""
+    path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    with socket_address(path) as address:
+        listener.bind(address)
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+def connect(home: Path, chain: Chain) -> socket.socket | None:
+    """Return None while another process is starting a warden, or the last one is leaving.
+
+    We bind the socket here and hand it over, so the connection is good from this moment and
+    whatever we send waits for the warden to come up.
+    """
+    path = warden_file(home, chain.profile, "sock")
+    with contextlib.suppress(FileNotFoundError, ConnectionError, BlockingIOError):
+        return _dial(path)
+
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    # A forked child that inherited the lock would keep every later warden from starting.
+    with no_fork, warden_file(home, chain.profile, "lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return None
+        with listen(path) as listener:
+            _spawn(home, Orders(chain.profile, chain.bindings, lock.fileno(), listener.fileno()))
+            return _dial(path)
+
+
+def _dial(path: Path) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.setblocking(False)
+        with socket_address(path) as address:
+            connection.connect(address)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def _spawn(home: Path, orders: Orders) -> None:
+    search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    with warden_file(home, orders.profile, "log").open("ab") as log:
+        # Its first act is to fork and let this child exit.
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "sandlease.warden"],
+            env=os.environ | {"SANDLEASE_HOME": str(home), "PYTHONPATH": search_path},
+            cwd="/",
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=log,
+            pass_fds=(orders.lock, orders.listener),
+            start_new_session=True,
+        )
+    assert child.stdin
+    with contextlib.suppress(BrokenPipeError), child.stdin:
+        child.stdin.write(msgspec.json.encode(orders))
+    threading.Thread(target=child.wait, name="sandlease-reap", daemon=True).start()

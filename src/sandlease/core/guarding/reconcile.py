@@ -1,0 +1,151 @@
+"""One idempotent step toward "whatever has no lease is gone". The warden and `gc` both run it."""
+
+import math
+import time
+from collections.abc import Awaitable, Callable, Hashable
+from functools import partial
+
+import anyio
+from anyio.abc import TaskGroup
+
+from sandlease.core.context import Core, log
+from sandlease.core.guarding import decisions
+from sandlease.core.guarding.survey import Survey, take_survey
+from sandlease.core.lifecycle import leases, teardown
+from sandlease.core.providers.registry import Bound, pick
+from sandlease.ledger import pools, resources, sandboxes, storage
+from sandlease.ledger.rows import LEASES, PRESENCE, Resource
+from sandlease.ledger.table import Db
+
+Work = Callable[[], Awaitable[object]]
+_CALLS_AT_ONCE = 32
+
+
+class Jobs:
+    """Runs at most one job for each key, so a step may ask again for what is under way."""
+
+    def __init__(self, tasks: TaskGroup, on_finish: Callable[[], None], pause: float) -> None:
+        self._tasks = tasks
+        self._on_finish = on_finish
+        self._pause = pause
+        self._running: dict[Hashable, anyio.CancelScope] = {}
+
+    def start(self, key: Hashable, work: Work) -> None:
+        if key not in self._running:
+            self._running[key] = anyio.CancelScope()
+            self._tasks.start_soon(self._run, key, work)
+
+    def keep_only(self, wanted: dict[Hashable, Work]) -> None:
+        for key in self._running.keys() - wanted.keys():
+            self._running[key].cancel()
+        for key, work in wanted.items():
+            self.start(key, work)
+
+    async def _run(self, key: Hashable, work: Work) -> None:
+        with self._running[key] as scope:
+            try:
+                await work()
+            except Exception:
+                log.debug("%s failed", key, exc_info=True)
+                await anyio.sleep(self._pause)
+        del self._running[key]
+        if not scope.cancel_called:
+            self._on_finish()
+
+
+class Reconciler:
+    def __init__(self, core: Core, providers: list[Bound], jobs: Jobs) -> None:
+        self._core = core
+        self._providers = providers
+        self._jobs = jobs
+        # One limit for each provider, so that one that hangs doesn't hold up the others.
+        self._limits = {bound.scope: anyio.Semaphore(_CALLS_AT_ONCE) for bound in providers}
+
+    async def step(self, judge_unseen: bool = True, eager: bool = False) -> tuple[Survey, float]:
+        """End what is due and start the deletes and renewals. Also return when to step next.
+
+        `eager` retries failed deletes without waiting out their back-off.
+        """
+        survey = await reap(self._core, judge_unseen)
+        times = list(decisions.deadlines(survey))
+
+        def when_due(at: float, resource: Resource, bound: Bound, work: Work) -> None:
+            times.append(due := max(at, decisions.free_at(survey, resource)))
+            if due <= survey.now:
+                self._jobs.start(
+                    (resource.key, resource.state), partial(self._limited, bound, work)
+                )
+
+        for resource in survey.resources.values():
+            if resource.state == "doomed" and (bound := pick(self._providers, resource)):
+                delete = partial(teardown.try_delete, self._core, bound, resource.key)
+                when_due(0 if eager else resource.retry_at, resource, bound, delete)
+        for lease in survey.leases:
+            serving = survey.resources.get(lease.resource or "")
+            if serving and (bound := pick(self._providers, serving)):
+                at = decisions.renewal_at(lease, serving, bound.provider.rolling_deadline)
+                when_due(
+                    at, serving, bound, partial(leases.keep_deadline, self._core, bound, lease.id)
+                )
+        return survey, min((at for at in times if at > survey.now), default=math.inf)
+
+    async def _limited(self, bound: Bound, work: Work) -> None:
+        async with self._limits[bound.scope]:
+            await work()
+
+
+async def reap(core: Core, judge_unseen: bool = True) -> Survey:
+    """End every lease that is over. This needs no provider, so any process may."""
+    survey = await core.ledger.read(take_survey)
+    if decisions.endings(survey, judge_unseen):
+        return await core.ledger.write(_end_what_is_due, judge_unseen)
+    return survey
+
+
+async def doom_orphans(core: Core, bound: Bound) -> list[str]:
+    """Find this ledger's sandboxes that it has no record of, and return their keys.
+
+    The provider is listed first: whatever is in that list was recorded before it was made, so a
+    later read of the ledger can't miss a sandbox that is still wanted.
+    """
+    with anyio.fail_after(resources.HOLD):
+        found = [
+            ref for ref in await bound.provider.find(core.ledger.id) if ref.ledger == core.ledger.id
+        ]
+        unknown = await core.ledger.read(resources.unknown, [ref.key for ref in found])
+        orphans = [
+            Resource(
+                key=ref.key,
+                native=ref.native,
+                kind="sandbox",
+                parent="",
+                binding=bound.stored,
+                scope=bound.scope,
+            )
+            for ref in found
+            if ref.key in unknown and await bound.provider.inspect(ref)
+        ]
+    if orphans:
+        await core.ledger.write(resources.adopt_orphans, orphans)
+    return [orphan.key for orphan in orphans]
+
+
+def _end_what_is_due(db: Db, judge_unseen: bool) -> Survey:
+    # Decided again under the write lock, since a lease may have just been renewed or handed over.
+    survey = take_survey(db)
+    due = decisions.endings(survey, judge_unseen)
+    for sandbox_id, reason in due.sandboxes.items():
+        log.info("the lease of %s ended: %s", sandbox_id, reason)
+        sandboxes.end(db, sandbox_id, reason)
+    for pool in survey.pools:
+        if any(m.status == "failed" and m.is_spare for m in survey.members.get(pool.id, [])):
+            died = "a member died before it was claimed: `sandlease ls --all` shows it"
+            pools.note_refill(db, pool, died, time.time() + decisions.backoff(pool.failures))
+    for storage_id in due.storage:
+        storage.end(db, storage_id)
+    for present in due.presence:
+        PRESENCE.delete(db, "id = ?", present.id)
+        LEASES.update(db, "id = ?", present.subject, active_at=survey.now)
+    for pool in due.pools:
+        pools.remove(db, pool)
+    return take_survey(db)

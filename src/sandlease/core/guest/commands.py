@@ -1,0 +1,266 @@
+"""Runs a command to its end: input, bounded output, the timeout and the result."""
+
+import contextlib
+import io
+import os
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from typing import IO
+
+import anyio
+from msgspec import structs
+
+from sandlease.contract import Capability, Command, Exit, Output, Process, Terminal
+from sandlease.core.guest.connection import Connection
+from sandlease.core.providers.registry import as_ours
+from sandlease.errors import CommandTimeout, InvalidArgument, SandboxGone, SetupFailed
+from sandlease.model.options import MAX_SCRIPT_BYTES, check_string, parse_env, parse_user
+from sandlease.model.records import Result
+
+CommandLine = str | Sequence[str | os.PathLike[str]]
+Content = bytes | bytearray | memoryview | str | IO[bytes]
+Sink = Callable[[Output], Awaitable[None]]
+
+DEFAULT_MAX_OUTPUT = 16 << 20
+MAX_OUTPUT = 1 << 30
+MAX_ARGV_BYTES = 1536 * 1024
+CHUNK = 1 << 20
+_SCRIPT_PIECE = 30_000  # characters, so at most 120 kB
+TIME_TO_DIE = 30.0
+_RUN_STDIN = 'f=$(mktemp) && cat >"$f" && chmod +x "$f" && "$f"; s=$?; rm -f "$f"; exit $s'
+
+
+class Tail:
+    """The last `limit` bytes of a stream. The end is where the error usually is."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.data = bytearray()
+        self.truncated = False
+
+    def add(self, data: bytes | memoryview) -> None:
+        self.data += data
+        if len(self.data) > self.limit:
+            del self.data[: len(self.data) - self.limit]
+            self.truncated = True
+
+
+def build_command(
+    connection: Connection,
+    line: CommandLine,
+    env: Mapping[str, str] | None = None,
+    cwd: str | os.PathLike[str] | None = None,
+    user: str | int | None = None,
+    stdin: bool = False,
+    terminal: Terminal | None = None,
+) -> Command:
+    if user is not None:
+        connection.bound.require(Capability.USER)
+    if terminal:
+        connection.bound.require(Capability.PTY)
+    folder = connection.resolve(os.fspath(cwd)) if cwd else connection.record.row.workdir or "/"
+    check_string(folder, "cwd", 4095)
+    return Command(
+        argv=_shell(line) if isinstance(line, str) else _argv(line),
+        cwd=folder,
+        env=connection.spec.env | parse_env(env),
+        user=connection.spec.user if user is None else parse_user(user),
+        stdin=stdin,
+        terminal=terminal,
+    )
+
+
+async def run(
+    connection: Connection,
+    command: Command,
+    input: Content | None = None,
+    timeout: float | None = None,
+    max_output: int = DEFAULT_MAX_OUTPUT,
+) -> Result:
+    tails = {"stdout": Tail(max_output), "stderr": Tail(max_output)}
+    chunks = None if input is None else chunks_of(input)
+
+    async def keep(output: Output) -> None:
+        tails[output.stream].add(output.data)
+
+    async with contextlib.AsyncExitStack() as stack:
+        process = await start(stack, connection, command)
+        try:
+            ending, timed_out = await follow(connection, process, keep, timeout, chunks)
+        except BaseException as error:
+            if not isinstance(error, SandboxGone):
+                await kill_quietly(process)
+            raise
+    result = result_of(ending, tails["stdout"], tails["stderr"])
+    if timed_out:
+        raise timeout_error(timeout, result)
+    return result
+
+
+async def run_setup(connection: Connection, script: str) -> None:
+    """Shell text stops at its first failing line. A script with a `#!` line runs as it says."""
+    if script.startswith("#!"):
+        result = await run(connection, build_command(connection, _RUN_STDIN, stdin=True), script)
+    else:
+        command = build_command(connection, script)
+        shell, _, *arguments = command.argv
+        result = await run(connection, structs.replace(command, argv=(shell, "-ec", *arguments)))
+    if result.exit_code:
+        raise SetupFailed(f"setup exited with {result.exit_code}{last_words(result)}", result)
+
+
+async def start(
+    stack: contextlib.AsyncExitStack, connection: Connection, command: Command
+) -> Process:
+    """Start a command that counts as activity until the stack closes."""
+
+    async def once() -> Process:
+        async with contextlib.AsyncExitStack() as attempt:
+            await attempt.enter_async_context(connection.in_use())
+            # Not cancelled halfway, which could leave a command that nobody can kill.
+            with anyio.CancelScope(shield=True, deadline=anyio.current_time() + 120):
+                process = await connection.provider.start(connection.ref, command)
+                attempt.push_async_callback(_close, process)
+                await stack.enter_async_context(attempt.pop_all())
+                return process
+            raise as_ours(TimeoutError("the command didn't start within 120 s"))
+        raise AssertionError("nothing in the stack swallows an exception")
+
+    try:
+        return await once()
+    except SandboxGone as error:
+        if not (error.retryable and error.cause):
+            raise
+    return await once()  # it was dead before the command began, and has been restarted
+
+
+async def follow(
+    connection: Connection,
+    process: Process,
+    sink: Sink,
+    timeout: float | None,
+    input: AsyncIterator[bytes] | None = None,
+) -> tuple[Exit, bool]:
+    """Pass on the output until the exit. Also return whether the timeout caused that."""
+    instance = connection.record.row.instance
+    timed_out = False
+
+    async def receive() -> Exit:
+        while isinstance(event := await process.receive(), Output):
+            await sink(event)
+        return event
+
+    async def enforce(seconds: float) -> None:
+        nonlocal timed_out
+        await anyio.sleep(seconds)
+        timed_out = True
+        helpers.cancel_scope.deadline = anyio.current_time() + TIME_TO_DIE
+        await process.kill()
+
+    ending = Exit(128 + signal.SIGKILL)
+    if timeout is None and input is None:
+        ending = await receive()
+    else:
+        try:
+            async with anyio.create_task_group() as helpers:
+                if timeout:
+                    helpers.start_soon(enforce, timeout)
+                if input:
+                    helpers.start_soon(_feed, process, input)
+                ending = await receive()
+                if not timed_out:  # else the kill must reach the last descendant first
+                    helpers.cancel_scope.cancel()
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+    if ending.faults:
+        await connection.note(*ending.faults)
+    if ending.code == 128 + signal.SIGKILL and not timed_out:
+        # That is also how a command ends when its sandbox is killed around it.
+        await connection.require_unharmed(instance)
+    return ending, timed_out
+
+
+def result_of(ending: Exit, stdout: Tail, stderr: Tail) -> Result:
+    return Result(
+        exit_code=ending.code,
+        stdout_bytes=bytes(stdout.data),
+        stderr_bytes=bytes(stderr.data),
+        truncated=stdout.truncated or stderr.truncated,
+        out_of_memory=any(fault.code == "OUT_OF_MEMORY" for fault in ending.faults),
+    )
+
+
+def timeout_error(timeout: float | None, result: Result) -> CommandTimeout:
+    return CommandTimeout(f"the command was killed at its timeout of {timeout:g} s", result)
+
+
+def last_words(result: Result) -> str:
+    """The end of a command's output, for an error message."""
+    tail = (result.stderr_bytes.strip() or result.stdout_bytes.strip())[-800:]
+    return f":\n{tail.decode(errors='replace')}" if tail else ""
+
+
+def chunks_of(content: Content) -> AsyncIterator[bytes]:
+    if isinstance(content, str):
+        content = content.encode(errors="surrogateescape")
+    if isinstance(content, io.TextIOBase) or not (
+        isinstance(content, bytes | bytearray | memoryview) or hasattr(content, "read")
+    ):
+        raise InvalidArgument(f"pass bytes, text or a binary file, not {type(content).__name__}")
+
+    async def chunks(source: bytes | bytearray | memoryview | IO[bytes]) -> AsyncIterator[bytes]:
+        if isinstance(source, bytes | bytearray | memoryview):
+            view = memoryview(source).cast("B")
+            for offset in range(0, len(view), CHUNK):
+                yield bytes(view[offset : offset + CHUNK])
+        else:
+            # read1 returns what a pipe has now. Its reader may have to be left behind.
+            read = getattr(source, "read1", source.read)
+            while chunk := await anyio.to_thread.run_sync(read, CHUNK, abandon_on_cancel=True):
+                yield chunk
+
+    return chunks(content)
+
+
+async def kill_quietly(process: Process) -> None:
+    with anyio.move_on_after(TIME_TO_DIE, shield=True), contextlib.suppress(Exception):
+        await process.kill()
+
+
+async def _close(process: Process) -> None:
+    with anyio.move_on_after(TIME_TO_DIE, shield=True):
+        await process.aclose()
+
+
+async def _feed(process: Process, chunks: AsyncIterator[bytes]) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        async for chunk in chunks:
+            await process.send(chunk)
+        await process.close_stdin()
+
+
+def _shell(script: str) -> tuple[str, ...]:
+    check_string(script, "the script", MAX_SCRIPT_BYTES)
+    if len(script) <= _SCRIPT_PIECE:
+        return ("/bin/sh", "-c", script)
+    # One argument holds only 128 KiB, so the shell joins a long script from several.
+    pieces = [script[at : at + _SCRIPT_PIECE] for at in range(0, len(script), _SCRIPT_PIECE)]
+    joined = "".join(f"${{{number}}}" for number in range(1, len(pieces) + 1))
+    return ("/bin/sh", "-c", f'eval "set --; {joined}"', "/bin/sh", *pieces)
+
+
+def _argv(line: Sequence[str | os.PathLike[str]]) -> tuple[str, ...]:
+    if not isinstance(line, list | tuple) or not line or line[0] == "":
+        raise InvalidArgument("a command is shell text, or a list that starts with a program")
+    argv = tuple(os.fspath(each) if isinstance(each, os.PathLike) else each for each in line)
+    size = 0
+    for position, argument in enumerate(argv):
+        if not isinstance(argument, str):
+            raise InvalidArgument(f"argument {position} must be text, not {argument!r:.80}")
+        size += check_string(argument, f"argument {position}") + 9  # its NUL and its pointer
+    if size > MAX_ARGV_BYTES:
+        raise InvalidArgument(
+            f"the arguments are over the limit of {MAX_ARGV_BYTES:,} bytes: pass them in a file"
+        )
+    return argv

@@ -1,0 +1,257 @@
+"""One process's use of one sandbox."""
+
+import contextlib
+import os
+import posixpath
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeVar
+
+import anyio
+from msgspec import structs
+
+from sandlease.contract import Capability, Fault, Ref
+from sandlease.core.context import Core, protect
+from sandlease.core.lifecycle import health, teardown
+from sandlease.core.lifecycle.leases import Terms, holding, keep_deadline
+from sandlease.core.providers.chain import Chain
+from sandlease.core.providers.registry import Bound
+from sandlease.errors import (
+    InvalidArgument,
+    NotReady,
+    ProviderUnavailable,
+    SandboxGone,
+    SandboxPaused,
+)
+from sandlease.host.processes import ProcessId, pid_of
+from sandlease.ledger import history, sandboxes
+from sandlease.ledger.rows import LEASES, PRESENCE, Presence
+from sandlease.ledger.sandboxes import Record
+from sandlease.ledger.table import Db, new_id
+from sandlease.model.spec import Network
+
+T = TypeVar("T")
+
+# A guest's connection breaks a moment before its provider can say that it died.
+_DIAGNOSIS_DELAYS = (0, 0.02, 0.1, 0.3, 0.6, 1.0, 2.0)
+
+
+async def connect(core: Core, name_or_id: str) -> "Connection":
+    record = await core.ledger.read(sandboxes.get, name_or_id)
+    if not record.row.is_usable:
+        raise health.gone(record)
+    if record.row.status == "creating" or record.resource is None:
+        raise NotReady(f"sandbox {name_or_id} is still being created: connect once it is running")
+    if record.row.is_spare:
+        raise NotReady(f"sandbox {name_or_id} waits in the pool {record.row.pool!r}: claim it")
+    connection = Connection(core, *await core.reach(record.resource), record)
+    await connection.guard.start()
+    await connection.refresh(revive=True)
+    if not connection.record.row.is_usable:
+        raise health.gone(connection.record)
+    return connection
+
+
+class Connection:
+    def __init__(self, core: Core, chain: Chain, bound: Bound, record: Record) -> None:
+        assert record.resource
+        self.core = core
+        self.chain = chain
+        self.guard = core.guard(chain)
+        self.bound = bound
+        self.provider = bound.provider
+        self.record = record
+        self.id = record.row.id
+        self.ref = bound.ref(record.resource)
+        self.spec = record.row.whole_spec
+        self.on_disconnect: set[Callable[[], None]] = set()
+
+    @property
+    def is_own_process(self) -> bool:
+        return os.getpid() == self.core.pid
+
+    def require_own_process(self) -> None:
+        if not self.is_own_process:
+            raise InvalidArgument(
+                f"this handle was inherited through a fork: use Sandbox.connect({self.id!r})"
+            )
+
+    def resolve(self, path: str) -> str:
+        """Not normalized: only the guest knows what ".." means after a symlink."""
+        return posixpath.join(self.record.row.workdir or "/", path)
+
+    @contextlib.asynccontextmanager
+    async def in_use(
+        self, needs: Capability | None = None, paused_too: bool = False
+    ) -> AsyncIterator[None]:
+        """Wraps each use of the guest. It counts as activity, and a death gets its cause."""
+        if needs:
+            self.bound.require(needs)
+        presence = None
+        if self.record.row.idle_timeout:
+            presence = Presence(
+                id=new_id("use"), subject=self.id, process=self.core.me, since=time.time()
+            )
+        transact = self.core.ledger.write if presence else self.core.ledger.read
+        await transact(self._admit, paused_too, presence)
+        try:
+            async with self.diagnosed():
+                yield
+        finally:
+            if presence:
+                with anyio.CancelScope(shield=True):
+                    await self.core.ledger.write(self._leave, presence)
+                self.guard.nudge()
+
+    @contextlib.asynccontextmanager
+    async def diagnosed(self) -> AsyncIterator[None]:
+        instance = self.record.row.instance
+        try:
+            yield
+        except SandboxGone as error:
+            for delay in _DIAGNOSIS_DELAYS:
+                await anyio.sleep(delay)
+                await self.require_unharmed(instance)
+            message = f"the connection to sandbox {self.id} broke, though it still runs: {error}"
+            raise SandboxGone(message, retryable=True) from error
+        except ProviderUnavailable as error:
+            await health.note_outage(self.core, self.bound, self.id, error)
+            raise
+
+    async def observe(self, look: Callable[[Ref], Awaitable[T]]) -> T:
+        """Ask the provider about the sandbox. That isn't activity, and works while it is paused."""
+        await self.core.ledger.read(self._admit, True, None)
+        async with self.diagnosed():
+            return await look(self.ref)
+
+    async def require_unharmed(self, instance: int) -> None:
+        await self.refresh(revive=True)
+        if not self.record.row.is_usable or self.record.row.instance != instance:
+            self.guard.nudge()
+            raise health.gone(self.record)
+
+    async def refresh(self, revive: bool = False) -> None:
+        self.record = await health.examine(self.core, self.bound, self.id, revive)
+
+    async def reload(self) -> None:
+        self.record = await self.core.ledger.read(sandboxes.get, self.id)
+
+    async def note(self, *faults: Fault) -> None:
+        await self.core.ledger.write(history.add, self.id, faults)
+        await self.reload()
+
+    async def begin(self, terms: Terms, **changes: object) -> None:
+        """The last step of a create: from here on the terms hold."""
+        changes |= {"status": "running", "idle_timeout": terms.idle_timeout}
+        if terms.owner == self.record.row.owner:
+            await self._change(**changes)
+        else:
+            await self.hand_over(terms.owner, **changes)
+
+    async def take_over(self, terms: Terms) -> None:
+        """The last step of a claim. It proves that the member is alive."""
+        if self.provider.watches_owner:
+            async with self.diagnosed():
+                await self.provider.set_owner(self.ref, self.core.pid)
+        else:
+            await self.require_unharmed(self.record.row.instance)
+        if terms.ttl or terms.idle_timeout or terms.owner != self.core.me:
+            await self.begin(terms, expires_at=terms.ttl and time.time() + terms.ttl)
+        await self.guard.start()
+
+    async def hand_over(self, owner: ProcessId | None, **changes: object) -> None:
+        """A provider that watches owners watches nobody while the ledger changes, so that the old
+        owner's death can't end the new one's sandbox. The warden covers that moment."""
+        await protect(self.guard, self.bound)
+        watched = None
+        await self._watch_owner(None)
+        await self._change(owner=owner, **changes)
+        # Until the two agree, since another process may be adopting it too.
+        while self.provider.watches_owner and watched != self.record.row.owner:
+            await self._watch_owner(watched := self.record.row.owner)
+            await self.reload()
+        await self._keep_deadline()
+
+    async def renew(self, ttl: float) -> None:
+        await self._change(expires_at=time.time() + ttl)
+        await self._keep_deadline()
+
+    async def keep(self, ttl: float, failure: BaseException) -> None:
+        """Let a failed run outlive its owner for a while."""
+        status = "running" if self.record.row.status == "creating" else self.record.row.status
+        await self.hand_over(None, status=status, expires_at=time.time() + ttl, idle_timeout=None)
+        failure.add_note(f"The sandbox is kept for {ttl:g} s: sandlease shell {self.id}")
+
+    async def set_paused(self, paused: bool) -> None:
+        self.bound.require(Capability.PAUSE)
+        async with self.diagnosed(), holding(self.core, self.id) as (self.record, held):
+            if held:
+                with anyio.CancelScope(shield=True):
+                    await (self.provider.pause if paused else self.provider.resume)(self.ref)
+                    status = "paused" if paused else "running"
+                    await self.core.ledger.write(sandboxes.change, self.id, status=status)
+        await self._change()
+
+    async def set_network(self, network: Network) -> None:
+        if network != "none":
+            wide = network == "public"
+            self.bound.require(Capability.PUBLIC_NETWORK if wide else Capability.ALLOW_LIST)
+        async with self.in_use(Capability.SET_NETWORK, paused_too=True):
+            await self.provider.set_network(self.ref, network)
+        await self._change(spec=structs.replace(self.record.row.spec, network=network))
+
+    async def disconnect(self) -> None:
+        while self.on_disconnect:
+            self.on_disconnect.pop()()
+        with anyio.CancelScope(shield=True):
+            await self.provider.disconnect(self.ref)
+
+    async def destroy(self, only_if_mine: bool = False) -> None:
+        destroy = teardown.destroy(self.core, self.id, [self.bound], only_if_mine=only_if_mine)
+        try:
+            self.record = await teardown.leaving_the_rest_to(self.guard, destroy)
+        except Exception:
+            with anyio.CancelScope(shield=True):
+                await self.reload()
+            raise
+        finally:
+            await self.disconnect()
+
+    async def _change(self, **changes: object) -> None:
+        usable = "status IN ('creating', 'running', 'paused')"
+        changed = await self.core.ledger.write(
+            sandboxes.change, self.id, usable, active_at=time.time(), **changes
+        )
+        if changed is None:
+            await self.reload()
+            raise health.gone(self.record)
+        self.record = changed
+        await self.guard.start()
+
+    async def _watch_owner(self, owner: ProcessId | None) -> None:
+        if self.provider.watches_owner:
+            async with self.diagnosed():
+                with contextlib.suppress(ProcessLookupError):  # the warden will see that too
+                    await self.provider.set_owner(self.ref, pid_of(owner) if owner else None)
+
+    async def _keep_deadline(self) -> None:
+        if self.provider.rolling_deadline:
+            async with self.diagnosed():
+                await keep_deadline(self.core, self.bound, self.id)
+            await self.reload()
+
+    def _admit(self, db: Db, paused_too: bool, presence: Presence | None) -> None:
+        lease = sandboxes.lease(db, self.id)
+        known = self.record.row
+        if not lease or (lease.status, lease.instance) != (known.status, known.instance):
+            self.record = sandboxes.get(db, self.id)
+        if not self.record.row.is_usable:
+            raise health.gone(self.record)
+        if self.record.row.status == "paused" and not paused_too:
+            raise SandboxPaused(f"sandbox {self.id} is paused: resume it first")
+        if presence:
+            PRESENCE.insert(db, presence)
+
+    def _leave(self, db: Db, presence: Presence) -> None:
+        PRESENCE.delete(db, "id = ?", presence.id)
+        LEASES.update(db, "id = ?", self.id, active_at=time.time())

@@ -1,0 +1,146 @@
+"""One provider's turn at making a sandbox."""
+
+import contextlib
+import time
+from dataclasses import dataclass
+
+import anyio
+from msgspec import structs
+
+from sandlease.contract import Created, Provider, Request
+from sandlease.core.context import Core, Guard, protect
+from sandlease.core.guarding.decisions import deadline_goal
+from sandlease.core.lifecycle import health, storage
+from sandlease.core.lifecycle.leases import Terms
+from sandlease.core.lifecycle.teardown import discard
+from sandlease.core.providers.registry import Bound, Broken, as_ours
+from sandlease.core.providers.screening import screen, screen_created
+from sandlease.errors import ProviderUnavailable, SnapshotNotFound
+from sandlease.ledger import resources, sandboxes
+from sandlease.ledger import storage as stored
+from sandlease.ledger.rows import Resource, SandboxRow
+from sandlease.ledger.sandboxes import Record
+from sandlease.ledger.table import Db
+from sandlease.model.spec import Claim, Spec
+
+
+@dataclass(frozen=True)
+class Served:
+    bound: Bound
+    record: Record
+    setup: str | None
+    """What is still to run. Nothing is, after a hit in the setup cache."""
+    cache_as: str | None
+    """The snapshot to take after that."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    core: Core
+    guard: Guard
+    row: SandboxRow
+    terms: Terms
+    claim: Claim | None = None
+
+    async def run(self, member: Bound | Broken, number: int) -> Served:
+        spec = self.row.whole_spec
+        if isinstance(member, Bound):
+            await protect(self.guard, member)
+        bound = await screen(member, spec)
+        provider = bound.provider
+        image_id = spec.snapshot or self.claim or await provider.prepare(spec.image)
+
+        cache_as = None
+        if spec.cache_setup and spec.setup and image_id:
+            cache_as = await self._cache_name(bound, str(image_id), spec)
+            if await self._is_cached(bound, cache_as):
+                spec = structs.replace(spec, image=None, snapshot=cache_as, setup=None)
+                cache_as = None
+
+        timeout = provider.create_timeout + (self.claim.timeout if self.claim else 0)
+        key = f"sl-{self.row.id.removeprefix('sb-')}-{number}"
+        requested = storage.request(self.core, bound, key, None, self.row.id, timeout + 5)
+        request = await self.core.ledger.write(self._record_intent, bound, requested, spec)
+        created = None
+        try:
+            try:
+                with anyio.move_on_after(timeout):
+                    created = await provider.create(request)
+                if created is None:
+                    raise ProviderUnavailable(
+                        f"it took over {timeout:g} s: raise its create_timeout if that is normal"
+                    )
+                created = await self._finish(provider, request, created)
+            except Exception as error:
+                raise as_ours(error) from error.__cause__
+            record = await self.core.ledger.write(self._arrive, bound, requested, request, created)
+            if record.row.has_ended:
+                raise health.gone(record)
+        except BaseException as error:
+            await discard(self.core, bound, requested, error, created)
+            raise
+        return Served(bound, record, spec.setup, cache_as)
+
+    async def _finish(self, provider: Provider, request: Request, created: Created) -> Created:
+        if created.kind == "vm" and request.spec.image:
+            loading = structs.replace(
+                request, ref=structs.replace(request.ref, native=created.native)
+            )
+            created = structs.replace(await provider.load_image(loading, created), kind="vm")
+        screen_created(provider, request.spec, created)
+        return created
+
+    async def _cache_name(self, bound: Bound, image_id: str, spec: Spec) -> str:
+        if spec.snapshot:
+            # A snapshot's name can be deleted and used again.
+            image_id += await self._made_at(bound, spec.snapshot)
+        return storage.cached_setup_name(bound, image_id, spec)
+
+    async def _is_cached(self, bound: Bound, name: str) -> bool:
+        with contextlib.suppress(SnapshotNotFound):
+            return bool(await self._made_at(bound, name))
+        return False
+
+    async def _made_at(self, bound: Bound, snapshot: str) -> str:
+        if catalog := bound.provider.catalog:
+            return str((await catalog.get_snapshot(snapshot)).created_at)
+        row, _ = await self.core.ledger.read(stored.get, "snapshot", snapshot)
+        return str(row.created_at)
+
+    def _record_intent(self, db: Db, bound: Bound, requested: Resource, spec: Spec) -> Request:
+        lease = sandboxes.lease(db, self.row.id)
+        if lease is None or lease.has_ended:
+            raise health.gone(sandboxes.get(db, self.row.id))
+        spec = storage.attach(db, bound, self.row.id, spec)
+        snapshot, drives = storage.attached(db, bound, self.row.id)
+        resources.request(db, requested)
+        return Request(
+            ref=bound.ref(requested),
+            spec=spec,
+            # A deadline that can't be moved starts at the maximum, or `renew` couldn't work.
+            lifetime=bound.provider.rolling_deadline,
+            owner_pid=self.core.pid,
+            snapshot=snapshot,
+            drives=drives,
+            claim=self.claim,
+        )
+
+    def _arrive(
+        self, db: Db, bound: Bound, requested: Resource, request: Request, created: Created
+    ) -> Record:
+        goal = deadline_goal(self.row)
+        wanted = resources.arrive(
+            db, requested, created.native, deadline=created.expires_at, deadline_goal=goal
+        )
+        record = wanted and sandboxes.change(
+            db,
+            self.row.id,
+            resource=requested.key,
+            provider=bound.name,
+            workdir=created.workdir,
+            spec=structs.replace(self.row.spec, user=request.spec.user),
+            expires_at=self.terms.ttl and time.time() + self.terms.ttl,
+        )
+        if not record:
+            sandboxes.end(db, self.row.id, "create_failed")
+        return record or sandboxes.get(db, self.row.id)

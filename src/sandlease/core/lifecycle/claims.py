@@ -1,0 +1,109 @@
+"""Claims a pool's members, and makes new ones."""
+
+import time
+
+import anyio
+
+from sandlease.core.context import Core, protect
+from sandlease.core.guarding import decisions
+from sandlease.core.guarding.survey import take_survey
+from sandlease.core.guest.connection import Connection
+from sandlease.core.lifecycle.creation import create, destroyed_on_failure, provision
+from sandlease.core.lifecycle.leases import Terms
+from sandlease.core.providers.chain import Chain, nobody_served
+from sandlease.core.providers.registry import Broken, as_ours, pick
+from sandlease.errors import ClaimTimeout, SandboxGone
+from sandlease.ledger import pools, sandboxes
+from sandlease.ledger.rows import PRESENCE, PoolRow, Presence, SandboxRow
+from sandlease.ledger.sandboxes import Record
+from sandlease.ledger.table import Db, new_id
+from sandlease.model.spec import Claim, Spec
+
+# In case the warden that finished a member isn't the one that we are linked to.
+_LOOK_AGAIN = 0.5
+
+
+async def chain_of(core: Core, pool: PoolRow) -> Chain:
+    return await anyio.to_thread.run_sync(
+        lambda: Chain(tuple(map(core.registry.restore, pool.chain)))
+    )
+
+
+async def claim(core: Core, chain: Chain, wanted: Claim, terms: Terms) -> Connection:
+    """Wait in line for a member that is alive. The caller owns it until this returns."""
+    if chain.catalog:
+        spec = Spec(env=wanted.env, labels=wanted.labels)
+        return await create(core, Chain(chain.members[:1]), spec, terms, wanted.name, wanted)
+    if not chain.usable:
+        raise nobody_served([(m.name, m.error) for m in chain.members if isinstance(m, Broken)])
+    guard, now = core.guard(chain), time.time()
+    place = Presence(
+        id=new_id("wait"), subject="", process=core.me, since=now, until=now + wanted.timeout
+    )
+    await protect(guard, chain.usable[0])
+    while True:
+        record = await _wait_for_member(core, chain, wanted, place)
+        try:
+            async with destroyed_on_failure(core, chain, record.row.id):
+                assert record.resource
+                known = pick(chain.usable, record.resource)
+                reached = (chain, known) if known else await core.reach(record.resource)
+                connection = Connection(core, *reached, record)
+                await connection.take_over(terms)
+                return connection
+        except SandboxGone:
+            continue  # it died while it waited; our place in line is kept
+
+
+async def _wait_for_member(core: Core, chain: Chain, wanted: Claim, place: Presence) -> Record:
+    guard, in_line = core.guard(chain), False
+    try:
+        while True:
+            refilled = guard.refilled()
+            if record := await core.ledger.write(pools.take, wanted, place):
+                in_line = False
+                return record
+            if not in_line:
+                in_line = True
+                await guard.start()
+            if (left := place.since + wanted.timeout - time.time()) <= 0:
+                raise await core.ledger.read(_timed_out, wanted)
+            with anyio.move_on_after(min(left, _LOOK_AGAIN)):
+                await refilled.wait()
+    finally:
+        if in_line:
+            with anyio.CancelScope(shield=True):
+                await core.ledger.write(PRESENCE.delete, "id = ?", place.id)
+            guard.nudge()
+
+
+def _timed_out(db: Db, wanted: Claim) -> ClaimTimeout:
+    info = pools.describe(db, pools.get(db, wanted.pool))
+    why = f"its last refill failed: {info.error}" if info.error else "wait longer or enlarge it"
+    return ClaimTimeout(
+        f"the pool {info.name!r} had no member to give within {wanted.timeout:g} s "
+        f"({info.claimed} claimed, {info.starting} starting, {info.deleting} deleting): {why}"
+    )
+
+
+def reserve_members(db: Db, core: Core, chain: Chain) -> list[tuple[PoolRow, SandboxRow]]:
+    """Record the members that this chain's pools lack. The write lock keeps wardens in step."""
+    survey = take_survey(db)
+    return [
+        (pool, pools.reserve_member(db, pool, core.me))
+        for pool in survey.pools
+        if decisions.is_refilled_by(pool, chain)
+        for _ in range(decisions.shortfall(survey, pool))
+    ]
+
+
+async def make_member(core: Core, chain: Chain, pool: PoolRow, row: SandboxRow) -> None:
+    try:
+        await (await provision(core, chain, row, Terms(owner=None))).disconnect()
+    except Exception as error:
+        ended = await core.ledger.read(sandboxes.get, row.id)
+        if ended.row.end_reason != "retired":
+            retry_at = time.time() + decisions.backoff(pool.failures)
+            await core.ledger.write(pools.note_refill, pool, str(as_ours(error)), retry_at)
+    else:
+        await core.ledger.write(pools.note_refill, pool, None)

@@ -1,0 +1,138 @@
+"""From a spec to a running sandbox, in one span that any failure or cancellation cleans up."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+import anyio
+
+from sandlease.contract import Fault
+from sandlease.core.context import Core, log
+from sandlease.core.guarding.reconcile import reap
+from sandlease.core.guest.commands import run_setup
+from sandlease.core.guest.connection import Connection
+from sandlease.core.lifecycle import teardown
+from sandlease.core.lifecycle.attempt import Attempt, Served
+from sandlease.core.lifecycle.leases import Terms
+from sandlease.core.lifecycle.snapshots import take_snapshot
+from sandlease.core.providers.chain import Chain, nobody_served
+from sandlease.core.providers.registry import Bound, as_ours
+from sandlease.errors import (
+    NameTaken,
+    ProviderUnavailable,
+    SandleaseError,
+    SetupFailed,
+    Unsupported,
+)
+from sandlease.ledger import history, resources, sandboxes
+from sandlease.ledger.rows import SandboxRow, Scope
+from sandlease.ledger.table import Db
+from sandlease.model.spec import Claim, Spec
+
+COOL_DOWN = 30.0
+
+
+async def create(
+    core: Core,
+    chain: Chain,
+    spec: Spec,
+    terms: Terms,
+    name: str | None = None,
+    claim: Claim | None = None,
+) -> Connection:
+    """The caller owns the sandbox until this returns, whatever the terms say."""
+    row = sandboxes.draft(spec, core.me, name)
+    if chain.usable:
+        await core.guard(chain).start()
+    try:
+        await core.ledger.write(sandboxes.add, row)
+    except NameTaken:
+        await _free_name(core, name or "")
+        await core.ledger.write(sandboxes.add, row)
+    return await provision(core, chain, row, terms, claim)
+
+
+async def provision(
+    core: Core, chain: Chain, row: SandboxRow, terms: Terms, claim: Claim | None = None
+) -> Connection:
+    """Make the sandbox for a record that this process has just added."""
+    kept: SetupFailed | None = None
+    async with destroyed_on_failure(core, chain, row.id):
+        served = await _try_in_turn(Attempt(core, core.guard(chain), row, terms, claim), chain)
+        connection = Connection(core, chain, served.bound, served.record)
+        if row.spec.ports:
+            await connection.guard.publish(row.id)
+        try:
+            await _set_up(connection, served)
+        except SetupFailed as error:
+            if not terms.keep_on_failure:
+                raise
+            kept = error
+            await core.ledger.write(history.add, row.id, [Fault(error.code, str(error))])
+            await connection.keep(terms.keep_on_failure, error)
+        else:
+            await connection.begin(terms)
+    if kept:
+        raise kept
+    return connection
+
+
+@contextlib.asynccontextmanager
+async def destroyed_on_failure(core: Core, chain: Chain, sandbox_id: str) -> AsyncIterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        cause = teardown.cause_of(error)
+        destroy = teardown.destroy(
+            core, sandbox_id, chain.usable, reason="create_failed", cause=cause
+        )
+        async with teardown.keeping_the_cause(error):
+            await teardown.leaving_the_rest_to(core.guard(chain), destroy)
+        raise
+
+
+async def _try_in_turn(attempt: Attempt, chain: Chain) -> Served:
+    ledger, members = attempt.core.ledger, list(chain.members)
+    if len(chain.usable) > 1:
+        cooling = await ledger.read(resources.cooling_scopes)
+        members.sort(key=lambda member: isinstance(member, Bound) and member.scope in cooling)
+
+    refusals: list[tuple[str, SandleaseError]] = []
+    for number, member in enumerate(members, start=1):
+        try:
+            return await attempt.run(member, number)
+        except Exception as raised:
+            error = as_ours(raised)
+            if not isinstance(error, Unsupported | ProviderUnavailable):
+                raise error from raised.__cause__
+            log.debug("%s didn't serve %s", member.name, attempt.row.id, exc_info=True)
+        refusals.append((member.name, error))
+        scope = None
+        if isinstance(member, Bound) and isinstance(error, ProviderUnavailable):
+            scope = Scope(member.scope, member.stored, time.time() + COOL_DOWN)
+        fault = Fault(error.code, f"{member.name}: {error}")
+        await ledger.write(_note_refusal, attempt.row.id, fault, scope)
+    raise nobody_served(refusals)
+
+
+def _note_refusal(db: Db, sandbox_id: str, fault: Fault, cooling: Scope | None) -> None:
+    history.add(db, sandbox_id, [fault])
+    if cooling:
+        resources.note_scope(db, cooling)
+
+
+async def _set_up(connection: Connection, served: Served) -> None:
+    if served.setup:
+        await run_setup(connection, served.setup)
+    if served.cache_as:
+        with contextlib.suppress(NameTaken):  # an identical create got there first
+            await take_snapshot(connection, served.cache_as, {})
+
+
+async def _free_name(core: Core, name: str) -> None:
+    """Its bearer's lease may be over with no warden having swept it yet."""
+    await reap(core)
+    bearer = await core.ledger.read(sandboxes.get, name)
+    if bearer.row.has_ended:
+        with anyio.move_on_after(10), contextlib.suppress(SandleaseError):
+            await teardown.purge(core, bearer.row.id, [])

@@ -1,0 +1,55 @@
+"""Copies of a sandbox, made from a hidden snapshot that goes with the last of them."""
+
+import anyio
+from msgspec import structs
+
+from sandlease.core.guest.connection import Connection
+from sandlease.core.lifecycle import snapshots
+from sandlease.core.lifecycle.creation import create
+from sandlease.core.lifecycle.leases import Terms
+from sandlease.core.lifecycle.teardown import keeping_the_cause
+from sandlease.core.providers.chain import Chain
+from sandlease.core.providers.registry import as_ours
+from sandlease.ledger import storage
+
+_AT_ONCE = 8
+
+
+async def fork(source: Connection, count: int, terms: Terms) -> list[Connection]:
+    """Make all of them or none."""
+    core = source.core
+    snapshot = await snapshots.save(source, None, {})
+    spec = source.record.row.whole_spec
+    spec = structs.replace(
+        spec,
+        image=None,
+        snapshot=snapshot.name,
+        setup=None,
+        cache_setup=False,
+        ports=tuple(structs.replace(port, host=0) for port in spec.ports),
+    )
+    # The source's own chain, where it leads, shares the source's warden.
+    chain = source.chain if source.chain.members[0] is source.bound else Chain((source.bound,))
+    forks: list[Connection] = []
+    turns = iter(range(count))
+
+    async def make_forks() -> None:
+        for _ in turns:
+            forks.append(await create(core, chain, spec, terms))
+
+    try:
+        async with anyio.create_task_group() as tasks:
+            for _ in range(min(count, _AT_ONCE)):
+                tasks.start_soon(make_forks)
+    except BaseException as error:
+        for made in forks:
+            async with keeping_the_cause(error):
+                await made.destroy()
+        if isinstance(error, Exception):
+            raise as_ours(error) from None
+        raise
+    finally:
+        with anyio.CancelScope(shield=True):
+            await core.ledger.write(storage.disown, snapshot.id)
+        source.guard.nudge()
+    return forks

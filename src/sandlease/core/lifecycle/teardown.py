@@ -1,0 +1,230 @@
+"""Destroys what a lease held, and confirms that it is gone."""
+
+import contextlib
+import time
+import warnings
+from collections.abc import AsyncIterator, Awaitable, Sequence
+
+import anyio
+
+from sandlease.contract import Created, Fault, Provider, Ref
+from sandlease.core.context import Core, Guard, log
+from sandlease.core.guarding.decisions import backoff
+from sandlease.core.providers.registry import Bound, as_ours, pick
+from sandlease.errors import (
+    CleanupFailed,
+    CleanupWarning,
+    ProviderUnavailable,
+    SandleaseError,
+    Unsupported,
+)
+from sandlease.ledger import history, resources, sandboxes
+from sandlease.ledger.rows import RESOURCES, Resource
+from sandlease.ledger.sandboxes import Record
+from sandlease.ledger.table import Db
+from sandlease.model.records import EndReason
+
+# Shorter than a hold, so that no other process takes over a delete that is still under way.
+_PATIENCE = resources.HOLD - 5
+_QUICK = 5.0
+
+
+async def destroy(
+    core: Core,
+    sandbox_id: str,
+    known: Sequence[Bound],
+    *,
+    reason: EndReason = "released",
+    cause: Fault | None = None,
+    only_if_mine: bool = False,
+) -> Record:
+    """End a lease and wait until its sandbox is gone. No cancellation interrupts this.
+
+    `known` are the providers that the caller has at hand.
+    """
+
+    def end(db: Db) -> tuple[Record, Resource | None]:
+        before = sandboxes.get(db, sandbox_id)
+        if only_if_mine and before.row.owner != core.me:
+            return before, None
+        sandboxes.end(db, sandbox_id, reason, cause)
+        # In the same transaction, so that the warden doesn't race us to it.
+        if before.resource and pick(known, before.resource):
+            return before, resources.hold(db, before.resource.key, core.me)
+        return before, None
+
+    with anyio.CancelScope(shield=True):
+        before, held = await core.ledger.write(end)
+        if held and (bound := pick(known, held)):
+            if before.row.status in ("running", "paused"):
+                await _capture_faults(core, bound, held)
+            if after := await _delete(core, bound, held, _PATIENCE):
+                return after
+        elif not only_if_mine or before.row.owner == core.me:
+            await purge(core, sandbox_id, known)
+        return await core.ledger.read(sandboxes.get, sandbox_id)
+    raise AssertionError("nothing cancels this scope")
+
+
+async def destroy_by_name(core: Core, name_or_id: str) -> None:
+    """Refuses, before the lease ends, a sandbox that this process couldn't delete."""
+    record = await core.ledger.read(sandboxes.get, name_or_id)
+    if record.resource is None:
+        await destroy(core, record.row.id, [])
+    else:
+        chain, bound = await core.reach(record.resource)
+        await leaving_the_rest_to(core.guard(chain), destroy(core, record.row.id, [bound]))
+
+
+async def purge(core: Core, parent: str, known: Sequence[Bound]) -> None:
+    """Delete what is doomed under a sandbox, snapshot or drive, or wait for whoever is at it.
+
+    An abandoned attempt that has had its first try is left to the warden.
+    """
+    deadline = time.monotonic() + _PATIENCE
+    for resource in await core.ledger.read(resources.doomed, parent):
+        if resource.retry_at and not resource.arrived:
+            continue
+        try:
+            bound = pick(known, resource) or (await core.reach(resource))[1]
+        except Unsupported as error:
+            raise CleanupFailed(f"the lease of {parent} has ended, but {error}") from error
+        while not await try_delete(core, bound, resource.key):
+            if time.monotonic() > deadline:
+                raise CleanupFailed(f"{parent} is busy in another process, and goes after that")
+            await anyio.sleep(0.02)
+
+
+async def try_delete(core: Core, bound: Bound, key: str, patience: float = _PATIENCE) -> bool:
+    """Delete a doomed resource. Return False if another process holds it."""
+
+    def hold(db: Db) -> tuple[Resource | None, bool]:
+        return resources.hold(db, key, core.me), bool(RESOURCES.count(db, "key = ?", key))
+
+    held, exists = await core.ledger.write(hold)
+    if held:
+        await _delete(core, bound, held, patience)
+    return bool(held) or not exists
+
+
+async def discard(
+    core: Core,
+    bound: Bound,
+    requested: Resource,
+    error: BaseException,
+    created: Created | None = None,
+) -> None:
+    """Clean up after a provider was asked for something and `error` followed."""
+    with anyio.CancelScope(shield=True):
+        refused = isinstance(error, SandleaseError) and type(error) is not ProviderUnavailable
+        async with keeping_the_cause(error):
+            await core.ledger.write(
+                resources.abandon,
+                requested,
+                refused or bool(created),
+                created.native if created else None,
+            )
+            if isinstance(error, ProviderUnavailable):
+                # It is probably down: don't make the next provider wait, or report it twice.
+                with contextlib.suppress(CleanupFailed):
+                    await try_delete(core, bound, requested.key, _QUICK)
+            else:
+                await try_delete(core, bound, requested.key)
+
+
+@contextlib.asynccontextmanager
+async def keeping_the_cause(cause: BaseException | None) -> AsyncIterator[None]:
+    """While an exception is on its way out, a failed clean-up is only a warning."""
+    try:
+        yield
+    except SandleaseError as error:
+        if cause is None:
+            raise
+        try:
+            warnings.warn(str(error), CleanupWarning, stacklevel=1)
+        except CleanupWarning:  # `-W error` must not hide the cause either
+            cause.add_note(f"Clean-up failed too: {error}")
+
+
+async def leaving_the_rest_to(guard: Guard, cleanup: Awaitable[Record]) -> Record:
+    """Run a clean-up, and see that a warden finishes whatever it leaves."""
+    finished = False
+    try:
+        record = await cleanup
+        finished = record.row.status == "deleted"
+        return record
+    finally:
+        if finished:
+            guard.nudge()
+        else:
+            with anyio.CancelScope(shield=True), contextlib.suppress(SandleaseError):
+                await guard.start()
+
+
+def cause_of(error: BaseException) -> Fault | None:
+    """The history entry for an exception that ended a create. A cancellation is no fault."""
+    if not isinstance(error, Exception):
+        return None
+    ours = as_ours(error)
+    return Fault(ours.code, str(ours))
+
+
+async def _capture_faults(core: Core, bound: Bound, held: Resource) -> None:
+    """The evidence goes with the sandbox, and the warden may not have looked yet."""
+    with anyio.move_on_after(_QUICK), contextlib.suppress(Exception):
+        state = await bound.provider.inspect(bound.ref(held))
+        if state and state.faults:
+            await core.ledger.write(history.add, held.parent, state.faults)
+        if state and state.phase == "dead" and state.cause:
+            await core.ledger.write(history.add, held.parent, [state.cause], fatal=True)
+
+
+async def _delete(core: Core, bound: Bound, held: Resource, patience: float) -> Record | None:
+    """Return the sandbox's record if this made it `deleted`."""
+    began = time.time()
+    failure = None
+    retry_at = min(held.settled_at, began + 2)
+    try:
+        with anyio.move_on_after(patience) as scope:
+            await _remove(bound.provider, held.kind, bound.ref(held))
+        if scope.cancelled_caught:
+            raise ProviderUnavailable(f"it didn't finish within {patience:.0f} s")
+        if began >= held.settled_at:
+            return await core.ledger.write(_confirm_gone, held)
+    except Exception as error:
+        log.debug("deleting %s failed", held.key, exc_info=True)
+        retry_at = time.time() + backoff(held.failures)
+        failure = CleanupFailed(
+            f"{bound.name} didn't delete {held.parent or held.key}: {as_ours(error)}. "
+            "The warden keeps trying, and `sandlease gc` tries now"
+        )
+        failure.__cause__ = error
+    except BaseException:
+        with anyio.CancelScope(shield=True):
+            await core.ledger.write(resources.release, held)
+        raise
+    with anyio.CancelScope(shield=True):
+        await core.ledger.write(
+            resources.postpone, held, retry_at, cause_of(failure) if failure else None
+        )
+    if failure:
+        raise failure
+    return None
+
+
+def _confirm_gone(db: Db, held: Resource) -> Record | None:
+    resources.confirm_gone(db, held)
+    return sandboxes.get(db, held.parent) if sandboxes.lease(db, held.parent) else None
+
+
+async def _remove(provider: Provider, kind: str, ref: Ref) -> None:
+    if kind != "sandbox":
+        await (provider.delete_snapshot if kind == "snapshot" else provider.delete_drive)(ref)
+        return
+    await provider.destroy(ref)
+    should_have_begun = time.monotonic() + max(_QUICK, provider.settling_time)
+    delay = 0.005
+    while state := await provider.inspect(ref):
+        if state.phase != "deleting" and time.monotonic() > should_have_begun:
+            raise ProviderUnavailable(f"it accepted the delete, but the sandbox is {state.phase}")
+        await anyio.sleep(delay := min(0.5, delay * 1.5))

@@ -1,0 +1,1 @@
+"""The process that outlives owners and runs the reconcile loop for them."""

@@ -1,0 +1,12 @@
+"""Started by `core.guarding.launch`, in a session of its own."""
+
+import os
+
+if __name__ == "__main__":
+    # Before the slow imports: until this fork we are the owner's child, and a tree kill finds us.
+    if os.fork():
+        os._exit(0)
+
+    from sandlease.warden.process import main
+
+    main()

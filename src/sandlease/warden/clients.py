@@ -1,0 +1,82 @@
+"""The warden's end of its owners' links."""
+
+import contextlib
+import socket
+import time
+from collections.abc import Callable
+
+import anyio
+import msgspec
+from anyio.abc import TaskGroup
+
+from sandlease.core.guarding.launch import Answer, Ask
+from sandlease.core.providers.chain import Chain
+from sandlease.core.providers.registry import Broken
+from sandlease.errors import SandleaseError
+from sandlease.warden.publisher import Publisher
+
+
+class Clients:
+    def __init__(self, chain: Chain, publisher: Publisher, wake: Callable[[], None]) -> None:
+        self._chain = chain
+        self._publisher = publisher
+        self._wake = wake
+        self._connected: set[socket.socket] = set()
+        self._heard_at = 0.0
+
+    def heard_since(self, moment: float) -> bool:
+        return self._heard_at > moment
+
+    def announce_refill(self) -> None:
+        for client in self._connected:
+            _send(client, Answer())
+
+    async def serve(self, listener: socket.socket) -> None:
+        """Cancelling this closes every socket, so that no client writes into the void."""
+        listener.setblocking(False)
+        with listener:
+            async with anyio.create_task_group() as tasks:
+                while True:
+                    await anyio.wait_readable(listener)
+                    try:
+                        client, _ = listener.accept()
+                    except OSError:
+                        await anyio.sleep(0.05)  # out of descriptors, for now
+                    else:
+                        tasks.start_soon(self._listen, client, tasks)
+
+    async def _listen(self, client: socket.socket, tasks: TaskGroup) -> None:
+        client.setblocking(False)
+        self._connected.add(client)
+        unfinished = b""
+        try:
+            with client, contextlib.suppress(OSError, msgspec.DecodeError):
+                while True:
+                    await anyio.wait_readable(client)
+                    self._heard_at = time.monotonic()
+                    self._wake()
+                    if not (received := client.recv(1 << 16)):
+                        return
+                    *lines, unfinished = (unfinished + received).split(b"\n")
+                    for line in filter(None, lines):
+                        tasks.start_soon(self._answer, client, msgspec.json.decode(line, type=Ask))
+        finally:
+            self._connected.discard(client)
+
+    async def _answer(self, client: socket.socket, ask: Ask) -> None:
+        error = None
+        if ask.publish:
+            try:
+                await self._publisher.publish(ask.publish)
+            except SandleaseError as failure:
+                error = str(failure)
+        elif all(bound.scope != ask.scope for bound in self._chain.usable):
+            broken = (str(m.error) for m in self._chain.members if isinstance(m, Broken))
+            error = next(broken, "it sees another endpoint or account; use absolute paths")
+        _send(client, Answer(ask.id, error))
+
+
+def _send(client: socket.socket, answer: Answer) -> None:
+    # A client that is stopped or gone must not hold the warden up.
+    with contextlib.suppress(OSError):
+        client.send(msgspec.json.encode(answer) + b"\n")

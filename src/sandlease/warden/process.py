@@ -1,0 +1,72 @@
+"""Sets the warden's process up, apart from whoever started it."""
+
+import contextlib
+import logging.handlers
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+
+import anyio
+import msgspec
+
+from sandlease.core.context import log
+from sandlease.core.guarding.launch import Orders, warden_file
+from sandlease.host.paths import state_home
+from sandlease.warden.loop import Warden
+
+
+def main() -> None:
+    orders = msgspec.json.decode(sys.stdin.buffer.read(), type=Orders)
+    # A provider's children must not keep the lock or the socket after we have gone.
+    os.set_inheritable(orders.lock, False)
+    os.set_inheritable(orders.listener, False)
+    with contextlib.suppress(OSError):  # on a full disk, deleting is all the more useful
+        os.ftruncate(orders.lock, 0)
+        os.write(orders.lock, f"{os.getpid()}\n".encode())
+
+    # These are inherited through exec, and the owner may have changed any of them.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in (signal.SIGTERM, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_DFL)
+    with contextlib.suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    _log_to(str(warden_file(state_home(), orders.profile, "log")))
+    _enter_own_systemd_scope()
+    anyio.run(_run, orders)
+
+
+async def _run(orders: Orders) -> None:
+    await Warden(state_home(), orders.profile).run(
+        orders.chain, socket.socket(fileno=orders.listener)
+    )
+
+
+def _log_to(path: str) -> None:
+    handler = logging.handlers.RotatingFileHandler(path, maxBytes=1 << 20, backupCount=1)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(process)d %(message)s"))
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG)
+
+
+def _enter_own_systemd_scope() -> None:
+    """Stopping the owner's service or terminal kills its whole cgroup, so leave that."""
+    if not os.path.isdir("/run/systemd/system"):
+        return
+    pid = str(os.getpid())
+    # fmt: off
+    command = [
+        "busctl", "--user" if os.geteuid() else "--system", "call", "org.freedesktop.systemd1",
+        "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager", "StartTransientUnit",
+        "ssa(sv)a(sa(sv))", f"sandlease-warden-{pid}.scope", "fail",
+        "2", "PIDs", "au", "1", pid, "CollectMode", "s", "inactive-or-failed", "0",
+    ]
+    # fmt: on
+    try:
+        subprocess.run(command, stdin=subprocess.DEVNULL, timeout=5, check=True)
+    except (OSError, subprocess.SubprocessError) as error:
+        log.info("staying in the owner's cgroup: %s", error)
