@@ -1,0 +1,163 @@
+"""Leased sandboxes for agents, evals and RL rollouts.
+
+The public surface is the names here, and the modules `contract`, `testing` and `integrations`.
+"""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sandlease.api.files import AsyncFiles
+    from sandlease.api.listing import AsyncListing
+    from sandlease.api.pool import AsyncPool
+    from sandlease.api.process import AsyncForward, AsyncProcess, AsyncStream
+    from sandlease.api.resolve import SpecOptions
+    from sandlease.api.sandbox import AsyncSandbox
+    from sandlease.api.storage import AsyncDrive, AsyncSnapshot
+    from sandlease.api.sync import (
+        Drive,
+        Files,
+        Forward,
+        Listing,
+        Pool,
+        Process,
+        Sandbox,
+        Snapshot,
+        Stream,
+    )
+    from sandlease.contract import Output, Provider
+    from sandlease.errors import (
+        AccessDenied,
+        ClaimTimeout,
+        CleanupFailed,
+        CleanupWarning,
+        CommandError,
+        CommandFailed,
+        CommandTimeout,
+        CredentialsRejected,
+        DriveNotFound,
+        ImageRefused,
+        InUse,
+        InvalidArgument,
+        InvalidSettings,
+        LedgerError,
+        NameTaken,
+        NoProviderAvailable,
+        NotFound,
+        NotReady,
+        PoolNotFound,
+        ProviderUnavailable,
+        QuotaExceeded,
+        SandboxGone,
+        SandboxNotFound,
+        SandboxPaused,
+        SandleaseError,
+        SetupFailed,
+        SnapshotNotFound,
+        StillRunning,
+        Throttled,
+        Unsupported,
+        WardenUnavailable,
+    )
+    from sandlease.model.image import Accepts, Image
+    from sandlease.model.records import (
+        DriveInfo,
+        DriveRule,
+        ErrorRecord,
+        FileInfo,
+        Metrics,
+        NetworkRefusal,
+        Page,
+        PoolInfo,
+        Result,
+        SandboxInfo,
+        SnapshotInfo,
+    )
+    from sandlease.model.spec import DriveMount, Mount, Port
+
+__all__ = [
+    "Accepts",
+    "AccessDenied",
+    "AsyncDrive",
+    "AsyncFiles",
+    "AsyncForward",
+    "AsyncListing",
+    "AsyncPool",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "AsyncSnapshot",
+    "AsyncStream",
+    "ClaimTimeout",
+    "CleanupFailed",
+    "CleanupWarning",
+    "CommandError",
+    "CommandFailed",
+    "CommandTimeout",
+    "CredentialsRejected",
+    "Drive",
+    "DriveInfo",
+    "DriveMount",
+    "DriveNotFound",
+    "DriveRule",
+    "ErrorRecord",
+    "FileInfo",
+    "Files",
+    "Forward",
+    "Image",
+    "ImageRefused",
+    "InUse",
+    "InvalidArgument",
+    "InvalidSettings",
+    "LedgerError",
+    "Listing",
+    "Metrics",
+    "Mount",
+    "NameTaken",
+    "NetworkRefusal",
+    "NoProviderAvailable",
+    "NotFound",
+    "NotReady",
+    "Output",
+    "Page",
+    "Pool",
+    "PoolInfo",
+    "PoolNotFound",
+    "Port",
+    "Process",
+    "Provider",
+    "ProviderUnavailable",
+    "QuotaExceeded",
+    "Result",
+    "Sandbox",
+    "SandboxGone",
+    "SandboxInfo",
+    "SandboxNotFound",
+    "SandboxPaused",
+    "SandleaseError",
+    "SetupFailed",
+    "Snapshot",
+    "SnapshotInfo",
+    "SnapshotNotFound",
+    "SpecOptions",
+    "StillRunning",
+    "Stream",
+    "Throttled",
+    "Unsupported",
+    "WardenUnavailable",
+]
+
+# Cheapest first. The CLI's --help and the pytest plugin must not pay for the core's imports.
+_MODULES = ("errors", "model.image", "model.spec", "model.records", "api.sync")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        import importlib
+
+        if name in __all__:
+            for module in ("contract",) if name in ("Output", "Provider") else _MODULES:
+                if found := getattr(importlib.import_module(f"sandlease.{module}"), name, None):
+                    return globals().setdefault(name, found)
+        raise AttributeError(f"module 'sandlease' has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

@@ -1,0 +1,172 @@
+"""A sandbox's files."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import errno
+import os
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import anyio
+
+from sandlease.api.runtime import Undoable, on_runtime
+from sandlease.contract import Capability, Fault, Files
+from sandlease.core.guest import transfers
+from sandlease.core.guest.commands import Content, chunks_of
+from sandlease.core.guest.connection import Connection
+from sandlease.errors import InvalidArgument
+from sandlease.model.options import check_string, parse_count, parse_user
+from sandlease.model.records import FileInfo
+
+AnyPath = str | os.PathLike[str]
+
+
+class AsyncFiles:
+    """Calls run inside the sandbox, as its user, and relative paths start at its workdir.
+
+    They raise Python's own `FileNotFoundError`, `PermissionError` and so on.
+    """
+
+    def __init__(self, connection: Connection, user: str | None) -> None:
+        self._connection = connection
+        self._user = user
+
+    def as_user(self, user: str | int) -> AsyncFiles:
+        """The same files, with another guest user's rights."""
+        self._connection.bound.require(Capability.USER)
+        return AsyncFiles(self._connection, parse_user(user))
+
+    @on_runtime
+    async def read_bytes(self, path: AnyPath) -> bytes:
+        """Return a file of up to 1 GiB. `stream` and `download` take any size."""
+        async with self._files() as files:
+            return await transfers.read_whole(files, self._resolve(path))
+
+    async def read_text(self, path: AnyPath, encoding: str = "utf-8") -> str:
+        """Line ends come back as they are."""
+        return (await self.read_bytes(path)).decode(encoding)
+
+    async def stream(self, path: AnyPath) -> AsyncIterator[bytes]:
+        """Yield a file in pieces."""
+        reader = await self._open_reader(path)
+        try:
+            while chunk := await reader.receive():
+                yield chunk
+        finally:
+            await reader.close()
+
+    @on_runtime
+    async def write(self, path: AnyPath, content: Content, *, mode: int | None = None) -> None:
+        """Create or replace a file, and its parents, from bytes, text or a binary file."""
+        mode = None if mode is None else parse_count(mode, "mode", 0, 0o7777)
+        async with self._files() as files:
+            await files.write(self._resolve(path), chunks_of(content), mode)
+
+    @on_runtime
+    async def list(self, path: AnyPath = "") -> builtins.list[FileInfo]:
+        """Return a folder's entries, sorted by name."""
+        async with self._files() as files:
+            return sorted(await files.list(self._resolve(path or ".")), key=lambda info: info.name)
+
+    @on_runtime
+    async def stat(self, path: AnyPath, *, follow_symlinks: bool = False) -> FileInfo:
+        async with self._files() as files:
+            return await files.stat(self._resolve(path), follow_symlinks)
+
+    @on_runtime
+    async def mkdir(self, path: AnyPath) -> None:
+        """Make a folder and its parents. One that exists is no error."""
+        async with self._files() as files:
+            await files.mkdir(self._resolve(path))
+
+    @on_runtime
+    async def remove(self, path: AnyPath, *, recursive: bool = False) -> None:
+        """Remove a file, a symlink or an empty folder, or with `recursive` any folder."""
+        async with self._files() as files:
+            await files.remove(self._resolve(path), recursive)
+
+    @on_runtime
+    async def rename(self, path: AnyPath, new_path: AnyPath) -> None:
+        async with self._files() as files:
+            await files.rename(self._resolve(path), self._resolve(new_path))
+
+    @on_runtime
+    async def upload(self, local: AnyPath, path: AnyPath | None = None) -> None:
+        """Copy a file or folder in, so that it becomes `path`: by default, its own name.
+
+        A folder merges into one that exists. Modes and links are kept.
+        """
+        target = self._resolve((Path(local).name or ".") if path is None else path)
+        async with self._files() as files:
+            await transfers.upload(files, Path(local), target)
+
+    @on_runtime
+    async def download(self, path: AnyPath, local: AnyPath) -> None:
+        """Copy a file or folder out, so that it becomes `local`.
+
+        Links are kept and never followed on this machine. Setuid bits are dropped.
+        """
+        async with self._files() as files:
+            await transfers.download(files, self._resolve(path), Path(local))
+
+    def _resolve(self, path: AnyPath) -> str:
+        text = os.fspath(path) if isinstance(path, os.PathLike) else path
+        if not isinstance(text, str) or not text:
+            raise InvalidArgument(f"a path must be text that isn't empty, not {path!r:.80}")
+        # A name that isn't UTF-8 is listed with surrogates, and must work when passed back.
+        check_string(text.encode(errors="replace").decode(), "a path", 4095)
+        return self._connection.resolve(text)
+
+    @contextlib.asynccontextmanager
+    async def _files(self) -> AsyncIterator[Files]:
+        connection = self._connection
+        connection.require_own_process()
+        async with connection.in_use():
+            try:
+                yield connection.provider.files(connection.ref, self._user)
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    await connection.note(Fault("DISK_FULL", f"a file call failed: {error}"))
+                raise
+
+    @on_runtime
+    async def _open_reader(self, path: AnyPath) -> _Reader:
+        reader = _Reader()
+        self._connection.core.in_background(reader.fill(self._files(), self._resolve(path)))
+        return reader
+
+
+class _Reader(Undoable):
+    """Reads in one task of its own, since each piece is asked for by a different one."""
+
+    def __init__(self) -> None:
+        self._send, self._receive = anyio.create_memory_object_stream[bytes](1)
+        self._scope = anyio.CancelScope()
+        self._error: Exception | None = None
+
+    async def fill(self, opening: contextlib.AbstractAsyncContextManager[Files], path: str) -> None:
+        with self._send, self._scope:
+            try:
+                async with opening as files, contextlib.aclosing(files.read(path)) as chunks:
+                    async for chunk in chunks:
+                        if chunk:
+                            await self._send.send(chunk)
+            except Exception as error:
+                self._error = error
+
+    @on_runtime
+    async def receive(self) -> bytes:
+        chunk = await anext(self._receive, b"")
+        if self._error and not chunk:
+            raise self._error
+        return chunk
+
+    @on_runtime
+    async def close(self) -> None:
+        self._scope.cancel()
+        self._receive.close()
+
+    async def _undo(self) -> None:
+        await self.close()

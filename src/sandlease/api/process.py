@@ -1,0 +1,184 @@
+"""Background processes, and forwarded ports."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import io
+from collections.abc import AsyncIterator
+from types import TracebackType
+from typing import Self
+
+from sandlease.api.runtime import Undoable, on_runtime
+from sandlease.contract import Output, Terminal
+from sandlease.core.guest import ports
+from sandlease.core.guest.background import Background
+from sandlease.core.guest.commands import MAX_OUTPUT, chunks_of
+from sandlease.errors import InvalidArgument, SandleaseError
+from sandlease.model.options import parse_count
+from sandlease.model.records import Result
+from sandlease.model.units import Duration, parse_duration, parse_optional_duration
+
+_LONGEST_LINE = 1 << 20
+
+
+class AsyncStream:
+    """A process's stdout or stderr. Iterating gives bytes as they come, until the process ends."""
+
+    def __init__(self, background: Background, name: str) -> None:
+        self._background = background
+        self._name = name
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while output := await _next_output(self._background, [self._name]):
+            yield output.data
+
+    async def lines(self) -> AsyncIterator[str]:
+        """Yield lines of text without their line ends. One over 1 MiB comes in pieces."""
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        unfinished = ""
+        async for data in self:
+            *lines, unfinished = (unfinished + decoder.decode(data)).split("\n")
+            for line in lines:
+                yield line.removesuffix("\r")
+            if len(unfinished) > _LONGEST_LINE:
+                yield unfinished
+                unfinished = ""
+        if unfinished := unfinished + decoder.decode(b"", final=True):
+            yield unfinished
+
+    async def read(self) -> bytes:
+        """Return all that is still to come, up to 1 GiB."""
+        whole = io.BytesIO()
+        async for data in self:
+            if whole.write(data) and whole.tell() > MAX_OUTPUT:
+                raise InvalidArgument(f"{self._name} is over the 1 GiB that read returns: iterate")
+        return whole.getvalue()
+
+
+class AsyncProcess(Undoable):
+    """A command that runs beside its caller. Leaving a `with` block kills it.
+
+    Reading a stream slows the command to the reader's pace and loses nothing. Of a stream that
+    nobody reads, the last `max_output` bytes are kept.
+    """
+
+    def __init__(self, background: Background) -> None:
+        self._background = background
+
+    @property
+    def stdout(self) -> AsyncStream:
+        return AsyncStream(self._background, "stdout")
+
+    @property
+    def stderr(self) -> AsyncStream:
+        """Empty on a PTY, where all output is stdout."""
+        return AsyncStream(self._background, "stderr")
+
+    @property
+    def exit_code(self) -> int | None:
+        """None while it runs."""
+        return self._background.ending.code if self._background.ending else None
+
+    async def output(self) -> AsyncIterator[Output]:
+        """Yield both streams as they come. Each item has a `stream` and its `data`."""
+        while output := await _next_output(self._background, ["stdout", "stderr"]):
+            yield output
+
+    @on_runtime
+    async def write(self, data: bytes | str) -> None:
+        """Send to stdin. Raises `BrokenPipeError` once the process no longer reads."""
+        await self._background.write(chunks_of(data))
+
+    @on_runtime
+    async def close_stdin(self) -> None:
+        await self._background.control(lambda process: process.close_stdin())
+
+    @on_runtime
+    async def wait(self, timeout: Duration | None = None) -> Result:
+        """Wait for the exit. The result holds the output that hasn't been read.
+
+        After `timeout` this raises `StillRunning`, and leaves the process alone.
+        """
+        return await self._background.wait(parse_optional_duration(timeout, "timeout"))
+
+    @on_runtime
+    async def wait_for_port(self, port: int, *, timeout: Duration = 30) -> None:
+        """Wait until the guest's port accepts. If the process exits first, show its output."""
+        port, seconds = parse_count(port, "port", 1, 65535), parse_duration(timeout, "timeout")
+        await ports.wait_for_port(self._background.connection, port, seconds, self._background)
+
+    @on_runtime
+    async def signal(self, number: int) -> None:
+        """Send a signal to its process group."""
+        number = int(parse_count(number, "a signal", 1, 64))
+        await self._background.control(lambda process: process.signal(number))
+
+    @on_runtime
+    async def kill(self) -> None:
+        """Kill it and every descendant."""
+        await self._background.control(lambda process: process.kill())
+
+    @on_runtime
+    async def resize(self, rows: int, columns: int) -> None:
+        terminal = parse_terminal((rows, columns))
+        await self._background.control(lambda process: process.resize(terminal))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    @on_runtime
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        with contextlib.suppress(SandleaseError):
+            await self._undo()
+
+    async def _undo(self) -> None:
+        await self._background.end()
+
+
+class AsyncForward(Undoable):
+    """A port of this machine that leads to a guest's, until it or its handle is closed."""
+
+    def __init__(self, listener: ports.Listener) -> None:
+        self._listener = listener
+
+    @property
+    def port(self) -> int:
+        return self._listener.port.host
+
+    @property
+    def url(self) -> str:
+        return self._listener.port.url
+
+    @on_runtime
+    async def close(self) -> None:
+        await self._listener.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self.close()
+
+    async def _undo(self) -> None:
+        await self.close()
+
+
+def parse_terminal(size: tuple[int, int]) -> Terminal:
+    rows, columns = size
+    return Terminal(parse_count(rows, "rows", 1, 65535), parse_count(columns, "columns", 1, 65535))
+
+
+@on_runtime
+async def _next_output(background: Background, streams: list[str]) -> Output | None:
+    return await background.read(streams)

@@ -1,0 +1,180 @@
+"""The one event loop that the core runs on, and the bridges to it from sync and async callers.
+
+The loop is ours, in a thread that starts on first use. So the host's loop is never blocked, a
+handle works from any loop or thread, and clean-up doesn't depend on the host's loop staying open.
+A cancellation or Ctrl-C cancels the call, waits for its clean-up, and then propagates.
+"""
+
+import asyncio
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import anyio
+from anyio.lowlevel import current_token
+
+P = ParamSpec("P")
+T = TypeVar("T")
+U = TypeVar("U")
+
+# By pid. A forked child starts its own, and must keep its parent's from being collected.
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+_tasks: set[asyncio.Task[None]] = set()
+
+
+class Undoable:
+    """A result that would leak if its caller, cancelled at the last moment, never received it."""
+
+    async def _undo(self) -> None:
+        raise NotImplementedError
+
+
+def on_runtime(function: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Make a coroutine function of ours awaitable from any asyncio or trio task."""
+
+    @functools.wraps(function)
+    async def bridged(*args: P.args, **kwargs: P.kwargs) -> T:
+        host: Any = current_token().native_token
+        if host is _loops.get(os.getpid()):
+            return await function(*args, **kwargs)
+        schedule = getattr(host, "call_soon_threadsafe", None) or host.run_sync_soon
+
+        def signalling(event: anyio.Event) -> Callable[[], None]:
+            def signal() -> None:
+                with contextlib.suppress(RuntimeError):  # the host's loop has closed
+                    schedule(event.set)
+
+            return signal
+
+        finished = anyio.Event()
+        call = _Call(function(*args, **kwargs), signalling(finished))
+        call.start()
+        try:
+            await finished.wait()
+        except anyio.get_cancelled_exc_class():
+            cleaned_up = anyio.Event()
+            call.abandon(signalling(cleaned_up))
+            with anyio.CancelScope(shield=True):
+                while not cleaned_up.is_set():
+                    # No shield stops asyncio's own cancel(), which may come again.
+                    with contextlib.suppress(asyncio.CancelledError):
+                        await cleaned_up.wait()
+            raise
+        return call.result()
+
+    return bridged
+
+
+def wait(work: Awaitable[T]) -> T:
+    """Block on a coroutine. A second Ctrl-C stops the wait for clean-up, which goes on."""
+    finished = threading.Lock()
+    finished.acquire()
+    call = _Call(work, finished.release)
+    try:
+        call.start()
+        finished.acquire()
+    except BaseException:
+        cleaned_up = threading.Event()
+        call.abandon(cleaned_up.set)
+        cleaned_up.wait()
+        raise
+    return call.result()
+
+
+def iterate(items: AsyncIterator[T]) -> Iterator[T]:
+    try:
+        while True:
+            yield wait(anext(items))
+    except StopAsyncIteration:
+        return
+    finally:
+        # Not waited for: the collector may run this on any thread, even our loop's.
+        if close := getattr(items, "aclose", None):
+            _Call(close(), lambda: None).start()
+
+
+@contextlib.contextmanager
+def enter(manager: AbstractAsyncContextManager[T], convert: Callable[[T], U]) -> Iterator[U]:
+    value, pid = wait(manager.__aenter__()), os.getpid()
+    try:
+        yield convert(value)
+    except GeneratorExit:
+        raise  # collected with its block never left: the lease ends with the process
+    except BaseException as error:
+        if os.getpid() == pid:
+            wait(manager.__aexit__(type(error), error, error.__traceback__))
+        raise
+    if os.getpid() == pid:
+        wait(manager.__aexit__(None, None, None))
+
+
+class _Call(Generic[T]):
+    """One coroutine on our loop, as its caller's thread sees it."""
+
+    def __init__(self, work: Awaitable[T], on_finish: Callable[[], None]) -> None:
+        self._loop = _loop()
+        self._work = work
+        self._on_finish = on_finish
+        self._task: asyncio.Task[None] | None = None
+        self._scope: anyio.CancelScope | None = None
+        self._value: Any = None
+        self._error: BaseException | None = None
+
+    def start(self) -> None:
+        self._loop.call_soon_threadsafe(self._begin)
+
+    def result(self) -> T:
+        error, self._error = self._error, None
+        if error:
+            raise error
+        return self._value  # type: ignore[no-any-return]
+
+    def abandon(self, on_cleaned_up: Callable[[], None]) -> None:
+        self._loop.call_soon_threadsafe(lambda: _spawn(self._clean_up(on_cleaned_up)))
+
+    def _begin(self) -> None:
+        self._task = _spawn(self._run())
+
+    async def _run(self) -> None:
+        try:
+            with anyio.CancelScope() as self._scope:
+                self._value = await self._work
+        except BaseException as error:
+            self._error = error
+        self._on_finish()
+
+    async def _clean_up(self, on_cleaned_up: Callable[[], None]) -> None:
+        # This task was made after the call's own, so that one has run to its first await.
+        if self._task and self._scope:
+            self._scope.cancel()
+            await self._task
+        for value in self._value if isinstance(self._value, list) else [self._value]:
+            if isinstance(value, Undoable):
+                with contextlib.suppress(Exception):  # the warden retries
+                    await value._undo()
+        on_cleaned_up()
+
+
+def _spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    task = asyncio.create_task(work)
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    return task
+
+
+def _loop() -> asyncio.AbstractEventLoop:
+    if loop := _loops.get(os.getpid()):
+        return loop
+    new = asyncio.SelectorEventLoop()
+    loop = _loops.setdefault(os.getpid(), new)
+    if loop is new:
+        # anyio keeps its worker threads for as long as the loop's root task lives.
+        forever = (anyio.sleep_forever(),)
+        threading.Thread(None, new.run_until_complete, "sandlease", forever, daemon=True).start()
+    else:
+        new.close()
+    return loop

@@ -1,0 +1,400 @@
+"""A sandbox, and the ways to come by one."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from datetime import datetime
+from types import TracebackType
+from typing import Self, Unpack
+
+import anyio
+
+from sandlease.api.files import AnyPath, AsyncFiles
+from sandlease.api.listing import AsyncListing
+from sandlease.api.process import AsyncForward, AsyncProcess, parse_terminal
+from sandlease.api.resolve import SpecOptions, current_core, resolve
+from sandlease.api.runtime import Undoable, on_runtime
+from sandlease.contract import Capability, Terminal
+from sandlease.core.guest import commands, ports
+from sandlease.core.guest.background import Background
+from sandlease.core.guest.commands import DEFAULT_MAX_OUTPUT, CommandLine, Content
+from sandlease.core.guest.connection import Connection, connect
+from sandlease.core.lifecycle import creation, forks, snapshots, teardown
+from sandlease.core.lifecycle.leases import Terms, parse_terms
+from sandlease.errors import CommandFailed, InvalidArgument, ProviderUnavailable, SandleaseError
+from sandlease.ledger import sandboxes
+from sandlease.model.attachments import parse_port
+from sandlease.model.network import parse_network
+from sandlease.model.options import parse_count, parse_labels, parse_name, parse_setup
+from sandlease.model.query import Query, parse_query
+from sandlease.model.records import (
+    ErrorRecord,
+    Metrics,
+    NetworkRefusal,
+    Page,
+    Result,
+    SandboxInfo,
+    SnapshotInfo,
+    Status,
+)
+from sandlease.model.spec import Port
+from sandlease.model.units import (
+    Duration,
+    Size,
+    parse_duration,
+    parse_optional_duration,
+    parse_size,
+)
+
+_LEASE_OPTIONS = ("name", "persistent", "owner", "ttl", "idle_timeout", "keep_on_failure")
+_MAX_FORKS = 10_000
+
+
+class AsyncSandbox(Undoable):
+    """A handle to one sandbox. `status`, `errors` and the like are cached: see `refresh`."""
+
+    def __init__(self, connection: Connection, terms: Terms | None = None) -> None:
+        self._shared = connection
+        self._terms = terms
+
+    @classmethod
+    @on_runtime
+    async def create(
+        cls,
+        *,
+        name: str | None = None,
+        persistent: bool = False,
+        owner: int | None = None,
+        ttl: Duration | None = None,
+        idle_timeout: Duration | None = None,
+        keep_on_failure: Duration | None = None,
+        **spec: Unpack[SpecOptions],
+    ) -> Self:
+        """Create a sandbox that lasts until `destroy`, or until this process dies.
+
+        With `owner` it ends with that process instead, and with `persistent` with none. Leaving a
+        `with` block destroys it only if neither was given. `keep_on_failure` keeps it for that
+        long after its setup fails or the block raises.
+        """
+        name = None if name is None else parse_name(name)
+        core, chain, parsed = await resolve(spec, _LEASE_OPTIONS)
+        terms = await parse_terms(core, persistent, owner, ttl, idle_timeout, keep_on_failure)
+        return cls(await creation.create(core, chain, parsed, terms, name), terms)
+
+    @classmethod
+    def ephemeral(
+        cls,
+        *,
+        name: str | None = None,
+        ttl: Duration | None = None,
+        idle_timeout: Duration | None = None,
+        keep_on_failure: Duration | None = None,
+        **spec: Unpack[SpecOptions],
+    ) -> AbstractAsyncContextManager[AsyncSandbox]:
+        """A sandbox for one `with` block. It goes when the block exits or the process dies."""
+        if misplaced := {"persistent", "owner"} & spec.keys():
+            raise InvalidArgument(
+                f"an ephemeral sandbox has no {misplaced.pop()} option: use create"
+            )
+        return ForOneBlock(
+            lambda: cls.create(
+                name=name,
+                ttl=ttl,
+                idle_timeout=idle_timeout,
+                keep_on_failure=keep_on_failure,
+                **spec,
+            )
+        )
+
+    @classmethod
+    @on_runtime
+    async def connect(cls, name_or_id: str, *, setup: AnyPath | None = None) -> Self:
+        """Borrow a sandbox. No failure here destroys it, and neither does leaving a block."""
+        script = None if setup is None else await anyio.to_thread.run_sync(parse_setup, setup)
+        connection = await connect(await current_core(), _reference(name_or_id))
+        if script:
+            await commands.run_setup(connection, script)
+        return cls(connection)
+
+    @staticmethod
+    @on_runtime
+    async def get(name_or_id: str) -> SandboxInfo:
+        """Read a sandbox's record and its errors, also for a week after it was deleted."""
+        core = await current_core()
+        return (await core.ledger.read(sandboxes.get, _reference(name_or_id))).info
+
+    @staticmethod
+    def list(
+        *,
+        status: Status | Iterable[Status] | None = None,
+        labels: Mapping[str, str] | None = None,
+        provider: str | None = None,
+        page_size: int = 100,
+        cursor: str | None = None,
+    ) -> AsyncListing[SandboxInfo]:
+        """List records, by default of the undeleted. Each has an `error_count` and no `errors`."""
+
+        async def fetch(query: Query) -> Page[SandboxInfo]:
+            return await (await current_core()).ledger.read(sandboxes.page, query)
+
+        return AsyncListing(fetch, parse_query(labels, page_size, cursor, status, provider))
+
+    @staticmethod
+    @on_runtime
+    async def delete(name_or_id: str) -> None:
+        """Destroy a sandbox without connecting to it, whatever its status and its owner."""
+        await teardown.destroy_by_name(await current_core(), _reference(name_or_id))
+
+    @property
+    def info(self) -> SandboxInfo:
+        return self._shared.record.info
+
+    @property
+    def id(self) -> str:
+        return self.info.id
+
+    @property
+    def name(self) -> str | None:
+        return self.info.name
+
+    @property
+    def provider(self) -> str:
+        return self._shared.bound.name
+
+    @property
+    def status(self) -> Status:
+        return self.info.status
+
+    @property
+    def errors(self) -> builtins.list[ErrorRecord]:
+        """What has gone wrong, oldest first."""
+        return self.info.errors
+
+    @property
+    def expires_at(self) -> datetime | None:
+        """The earlier of the lease's deadline and the provider's own."""
+        return self.info.expires_at
+
+    @property
+    def workdir(self) -> str:
+        return self.info.workdir or "/"
+
+    @property
+    def ports(self) -> dict[int, Port]:
+        """Where each guest port in `ports=` was published."""
+        return {port.guest: port for port in self.info.ports}
+
+    @property
+    def files(self) -> AsyncFiles:
+        return AsyncFiles(self._shared, self._shared.spec.user)
+
+    @on_runtime
+    async def run(
+        self,
+        command: CommandLine,
+        *,
+        input: Content | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: AnyPath | None = None,
+        user: str | int | None = None,
+        timeout: Duration | None = None,
+        check: bool = False,
+        max_output: Size = DEFAULT_MAX_OUTPUT,
+    ) -> Result:
+        """Run a command to its end. A list is argv, and a string is text for `/bin/sh`.
+
+        The last `max_output` bytes of each stream are kept. A timeout or a cancellation kills
+        every descendant, and the timeout raises `CommandTimeout` with the partial `.result`.
+        """
+        built = commands.build_command(self._connection, command, env, cwd, user, input is not None)
+        seconds = parse_optional_duration(timeout, "timeout")
+        result = await commands.run(self._connection, built, input, seconds, _limit(max_output))
+        if check and result.exit_code:
+            message = f"the command exited with {result.exit_code}{commands.last_words(result)}"
+            raise CommandFailed(message, result)
+        return result
+
+    @on_runtime
+    async def spawn(
+        self,
+        command: CommandLine,
+        *,
+        stdin: bool = False,
+        pty: bool | tuple[int, int] = False,
+        env: Mapping[str, str] | None = None,
+        cwd: AnyPath | None = None,
+        user: str | int | None = None,
+        timeout: Duration | None = None,
+        max_output: Size = DEFAULT_MAX_OUTPUT,
+    ) -> AsyncProcess:
+        """Start a command and return at once. `pty` is True or (rows, columns), and opens stdin."""
+        terminal = parse_terminal(pty) if isinstance(pty, tuple) else Terminal() if pty else None
+        built = commands.build_command(
+            self._connection, command, env, cwd, user, bool(stdin or pty), terminal
+        )
+        seconds = parse_optional_duration(timeout, "timeout")
+        background = Background(self._connection, seconds, _limit(max_output))
+        await background.start(built)
+        return AsyncProcess(background)
+
+    @on_runtime
+    async def wait_for_port(self, port: int, *, timeout: Duration = 30) -> None:
+        """Wait until the guest's port accepts connections, or raise `NotReady`."""
+        port, seconds = parse_count(port, "port", 1, 65535), parse_duration(timeout, "timeout")
+        await ports.wait_for_port(self._connection, port, seconds)
+
+    @on_runtime
+    async def forward(self, port: Port | int | str) -> AsyncForward:
+        """Reach a guest's port, such as 8000 or "8080:8000", from this machine's loopback."""
+        return AsyncForward(await ports.forward(self._connection, parse_port(port)))
+
+    @on_runtime
+    async def set_network(self, network: str | Sequence[str]) -> None:
+        """Replace the network rules, and cut the connections that they no longer allow."""
+        await self._connection.set_network(parse_network(network))
+
+    @on_runtime
+    async def network_refusals(self) -> builtins.list[NetworkRefusal]:
+        """Return the latest connections that the network rules refused, oldest first."""
+        connection = self._connection
+        return await connection.observe(connection.provider.network_refusals)
+
+    @on_runtime
+    async def metrics(self) -> Metrics:
+        connection = self._connection
+        connection.bound.require(Capability.METRICS)
+        return await connection.observe(connection.provider.metrics)
+
+    @on_runtime
+    async def pause(self) -> None:
+        """Freeze every process. The lease runs on, and the sandbox can still be destroyed."""
+        await self._connection.set_paused(True)
+
+    @on_runtime
+    async def resume(self) -> None:
+        await self._connection.set_paused(False)
+
+    @on_runtime
+    async def snapshot(self, name: str, *, labels: Mapping[str, str] | None = None) -> SnapshotInfo:
+        """Save the files, without memory, mounts, drives or `env`. It outlives this sandbox."""
+        return await snapshots.take_snapshot(
+            self._connection, parse_name(name), parse_labels(labels)
+        )
+
+    @on_runtime
+    async def fork(
+        self, count: int = 1, *, ttl: Duration | None = None, idle_timeout: Duration | None = None
+    ) -> builtins.list[AsyncSandbox]:
+        """Make copies with its files and options, but no processes. This process owns them."""
+        count = parse_count(count, "the number of forks", 1, _MAX_FORKS)
+        terms = await parse_terms(self._connection.core, False, None, ttl, idle_timeout, None)
+        return [
+            AsyncSandbox(each, terms) for each in await forks.fork(self._connection, count, terms)
+        ]
+
+    @on_runtime
+    async def refresh(self) -> None:
+        """Ask the provider how it is, and reload `status`, `errors` and the rest."""
+        try:
+            await self._connection.refresh()
+        except ProviderUnavailable:
+            await self._connection.reload()  # the outage is in `errors` now
+
+    @on_runtime
+    async def renew(self, ttl: Duration) -> None:
+        """Set the lease's deadline to `ttl` from now."""
+        await self._connection.renew(parse_duration(ttl, "ttl"))
+
+    @on_runtime
+    async def detach(self) -> None:
+        """Make it persistent: nobody's death ends it. Its `ttl` and `idle_timeout` still hold."""
+        await self._connection.hand_over(None)
+
+    @on_runtime
+    async def adopt(self) -> None:
+        """Make this process its owner."""
+        await self._connection.hand_over(self._connection.core.me)
+
+    @on_runtime
+    async def disconnect(self) -> None:
+        """Close this handle's forwards and stop following its processes. The lease goes on."""
+        await self._connection.disconnect()
+
+    @on_runtime
+    async def destroy(self) -> None:
+        """End the lease, and wait until the sandbox is gone. Destroying it again does nothing."""
+        await self._connection.destroy()
+
+    async def release(self) -> None:
+        """End a claim. A released member is destroyed, never reused."""
+        await self.destroy()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    @on_runtime
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        connection, terms = self._shared, self._terms
+        if not connection.is_own_process:
+            return
+        with anyio.CancelScope(shield=True):
+            if terms is None or not terms.ends_with_block:
+                await connection.disconnect()
+                return
+            if terms.keep_on_failure and isinstance(error, Exception):
+                with contextlib.suppress(SandleaseError):
+                    await connection.keep(terms.keep_on_failure, error)
+            async with teardown.keeping_the_cause(error):
+                # After a `detach`, or another process's `adopt`, it is no longer ours to end.
+                await connection.destroy(only_if_mine=True)
+
+    def __repr__(self) -> str:
+        return f"<Sandbox {self.name or self.id} on {self.provider}: {self.status}>"
+
+    @property
+    def _connection(self) -> Connection:
+        self._shared.require_own_process()
+        return self._shared
+
+    async def _undo(self) -> None:
+        await (self.destroy() if self._terms else self.disconnect())
+
+
+class ForOneBlock(AbstractAsyncContextManager[AsyncSandbox]):
+    """Gets a sandbox only once its block is entered."""
+
+    def __init__(self, get: Callable[[], Awaitable[AsyncSandbox]]) -> None:
+        self._get = get
+        self._entered: builtins.list[AsyncSandbox] = []
+
+    async def __aenter__(self) -> AsyncSandbox:
+        if self._entered:
+            raise InvalidArgument("this block is already open: call for another sandbox")
+        self._entered.append(await self._get())
+        return self._entered[0]
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._entered.pop().__aexit__(kind, error, traceback)
+
+
+def _reference(name_or_id: object) -> str:
+    if not isinstance(name_or_id, str) or not name_or_id.isprintable():
+        raise InvalidArgument(f"pass a sandbox's name or id, not {name_or_id!r:.80}")
+    return name_or_id
+
+
+def _limit(max_output: Size) -> int:
+    return parse_count(parse_size(max_output, "max_output"), "max_output", 1, commands.MAX_OUTPUT)

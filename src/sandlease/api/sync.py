@@ -1,0 +1,726 @@
+"""The sync twins of the async classes. Don't edit: run scripts/generate_sync.py."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import (
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import AbstractContextManager
+from datetime import datetime
+from types import TracebackType
+from typing import Generic, Self, TypeVar, Unpack
+
+from sandlease.api.files import AnyPath, AsyncFiles
+from sandlease.api.listing import AsyncListing
+from sandlease.api.pool import AsyncPool
+from sandlease.api.process import AsyncForward, AsyncProcess, AsyncStream
+from sandlease.api.resolve import SpecOptions
+from sandlease.api.runtime import enter, iterate, wait
+from sandlease.api.sandbox import AsyncSandbox
+from sandlease.api.storage import AsyncDrive, AsyncSnapshot
+from sandlease.contract import Output
+from sandlease.core.guest.commands import (
+    DEFAULT_MAX_OUTPUT,
+    CommandLine,
+    Content,
+)
+from sandlease.core.providers.chain import ProviderChoice
+from sandlease.model.records import (
+    DriveInfo,
+    DriveRule,
+    ErrorRecord,
+    FileInfo,
+    Metrics,
+    NetworkRefusal,
+    Page,
+    PoolInfo,
+    Result,
+    SandboxInfo,
+    SnapshotInfo,
+    Status,
+)
+from sandlease.model.spec import DriveMount, Port
+from sandlease.model.units import (
+    Duration,
+    Size,
+)
+
+T = TypeVar("T")
+
+
+class Listing(Generic[T]):
+    """Records, newest first. Iterate to get them all, a page at a time."""
+
+    def __init__(self, twin: AsyncListing[T]) -> None:
+        self._async = twin
+
+    def page(self) -> Page[T]:
+        """Return one page, and the cursor of the next."""
+        return wait(self._async.page())
+
+    def __iter__(self) -> Iterator[T]:
+        return iterate(self._async.__aiter__())
+
+
+class Stream:
+    """A process's stdout or stderr. Iterating gives bytes as they come, until the process ends."""
+
+    def __init__(self, twin: AsyncStream) -> None:
+        self._async = twin
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iterate(self._async.__aiter__())
+
+    def lines(self) -> Iterator[str]:
+        """Yield lines of text without their line ends. One over 1 MiB comes in pieces."""
+        return iterate(self._async.lines())
+
+    def read(self) -> bytes:
+        """Return all that is still to come, up to 1 GiB."""
+        return wait(self._async.read())
+
+
+class Process:
+    """A command that runs beside its caller. Leaving a `with` block kills it.
+
+    Reading a stream slows the command to the reader's pace and loses nothing. Of a stream that
+    nobody reads, the last `max_output` bytes are kept.
+    """
+
+    def __init__(self, twin: AsyncProcess) -> None:
+        self._async = twin
+
+    @property
+    def stdout(self) -> Stream:
+        return Stream(self._async.stdout)
+
+    @property
+    def stderr(self) -> Stream:
+        """Empty on a PTY, where all output is stdout."""
+        return Stream(self._async.stderr)
+
+    @property
+    def exit_code(self) -> int | None:
+        """None while it runs."""
+        return self._async.exit_code
+
+    def output(self) -> Iterator[Output]:
+        """Yield both streams as they come. Each item has a `stream` and its `data`."""
+        return iterate(self._async.output())
+
+    def write(self, data: bytes | str) -> None:
+        """Send to stdin. Raises `BrokenPipeError` once the process no longer reads."""
+        wait(self._async.write(data))
+
+    def close_stdin(self) -> None:
+        wait(self._async.close_stdin())
+
+    def wait(self, timeout: Duration | None = None) -> Result:
+        """Wait for the exit. The result holds the output that hasn't been read.
+
+        After `timeout` this raises `StillRunning`, and leaves the process alone.
+        """
+        return wait(self._async.wait(timeout))
+
+    def wait_for_port(self, port: int, *, timeout: Duration = 30) -> None:
+        """Wait until the guest's port accepts. If the process exits first, show its output."""
+        wait(self._async.wait_for_port(port, timeout=timeout))
+
+    def signal(self, number: int) -> None:
+        """Send a signal to its process group."""
+        wait(self._async.signal(number))
+
+    def kill(self) -> None:
+        """Kill it and every descendant."""
+        wait(self._async.kill())
+
+    def resize(self, rows: int, columns: int) -> None:
+        wait(self._async.resize(rows, columns))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        wait(self._async.__aexit__(kind, error, traceback))
+
+
+class Forward:
+    """A port of this machine that leads to a guest's, until it or its handle is closed."""
+
+    def __init__(self, twin: AsyncForward) -> None:
+        self._async = twin
+
+    @property
+    def port(self) -> int:
+        return self._async.port
+
+    @property
+    def url(self) -> str:
+        return self._async.url
+
+    def close(self) -> None:
+        wait(self._async.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        wait(self._async.__aexit__(kind, error, traceback))
+
+
+class Files:
+    """Calls run inside the sandbox, as its user, and relative paths start at its workdir.
+
+    They raise Python's own `FileNotFoundError`, `PermissionError` and so on.
+    """
+
+    def __init__(self, twin: AsyncFiles) -> None:
+        self._async = twin
+
+    def as_user(self, user: str | int) -> Files:
+        """The same files, with another guest user's rights."""
+        return Files(self._async.as_user(user))
+
+    def read_bytes(self, path: AnyPath) -> bytes:
+        """Return a file of up to 1 GiB. `stream` and `download` take any size."""
+        return wait(self._async.read_bytes(path))
+
+    def read_text(self, path: AnyPath, encoding: str = "utf-8") -> str:
+        """Line ends come back as they are."""
+        return wait(self._async.read_text(path, encoding))
+
+    def stream(self, path: AnyPath) -> Iterator[bytes]:
+        """Yield a file in pieces."""
+        return iterate(self._async.stream(path))
+
+    def write(self, path: AnyPath, content: Content, *, mode: int | None = None) -> None:
+        """Create or replace a file, and its parents, from bytes, text or a binary file."""
+        wait(self._async.write(path, content, mode=mode))
+
+    def list(self, path: AnyPath = "") -> builtins.list[FileInfo]:
+        """Return a folder's entries, sorted by name."""
+        return wait(self._async.list(path))
+
+    def stat(self, path: AnyPath, *, follow_symlinks: bool = False) -> FileInfo:
+        return wait(self._async.stat(path, follow_symlinks=follow_symlinks))
+
+    def mkdir(self, path: AnyPath) -> None:
+        """Make a folder and its parents. One that exists is no error."""
+        wait(self._async.mkdir(path))
+
+    def remove(self, path: AnyPath, *, recursive: bool = False) -> None:
+        """Remove a file, a symlink or an empty folder, or with `recursive` any folder."""
+        wait(self._async.remove(path, recursive=recursive))
+
+    def rename(self, path: AnyPath, new_path: AnyPath) -> None:
+        wait(self._async.rename(path, new_path))
+
+    def upload(self, local: AnyPath, path: AnyPath | None = None) -> None:
+        """Copy a file or folder in, so that it becomes `path`: by default, its own name.
+
+        A folder merges into one that exists. Modes and links are kept.
+        """
+        wait(self._async.upload(local, path))
+
+    def download(self, path: AnyPath, local: AnyPath) -> None:
+        """Copy a file or folder out, so that it becomes `local`.
+
+        Links are kept and never followed on this machine. Setuid bits are dropped.
+        """
+        wait(self._async.download(path, local))
+
+
+class Sandbox:
+    """A handle to one sandbox. `status`, `errors` and the like are cached: see `refresh`."""
+
+    def __init__(self, twin: AsyncSandbox) -> None:
+        self._async = twin
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        name: str | None = None,
+        persistent: bool = False,
+        owner: int | None = None,
+        ttl: Duration | None = None,
+        idle_timeout: Duration | None = None,
+        keep_on_failure: Duration | None = None,
+        **spec: Unpack[SpecOptions],
+    ) -> Self:
+        """Create a sandbox that lasts until `destroy`, or until this process dies.
+
+        With `owner` it ends with that process instead, and with `persistent` with none. Leaving a
+        `with` block destroys it only if neither was given. `keep_on_failure` keeps it for that
+        long after its setup fails or the block raises.
+        """
+        return cls(
+            wait(
+                AsyncSandbox.create(
+                    name=name,
+                    persistent=persistent,
+                    owner=owner,
+                    ttl=ttl,
+                    idle_timeout=idle_timeout,
+                    keep_on_failure=keep_on_failure,
+                    **spec,
+                )
+            )
+        )
+
+    @classmethod
+    def ephemeral(
+        cls,
+        *,
+        name: str | None = None,
+        ttl: Duration | None = None,
+        idle_timeout: Duration | None = None,
+        keep_on_failure: Duration | None = None,
+        **spec: Unpack[SpecOptions],
+    ) -> AbstractContextManager[Sandbox]:
+        """A sandbox for one `with` block. It goes when the block exits or the process dies."""
+        return enter(
+            AsyncSandbox.ephemeral(
+                name=name,
+                ttl=ttl,
+                idle_timeout=idle_timeout,
+                keep_on_failure=keep_on_failure,
+                **spec,
+            ),
+            Sandbox,
+        )
+
+    @classmethod
+    def connect(cls, name_or_id: str, *, setup: AnyPath | None = None) -> Self:
+        """Borrow a sandbox. No failure here destroys it, and neither does leaving a block."""
+        return cls(wait(AsyncSandbox.connect(name_or_id, setup=setup)))
+
+    @staticmethod
+    def get(name_or_id: str) -> SandboxInfo:
+        """Read a sandbox's record and its errors, also for a week after it was deleted."""
+        return wait(AsyncSandbox.get(name_or_id))
+
+    @staticmethod
+    def list(
+        *,
+        status: Status | Iterable[Status] | None = None,
+        labels: Mapping[str, str] | None = None,
+        provider: str | None = None,
+        page_size: int = 100,
+        cursor: str | None = None,
+    ) -> Listing[SandboxInfo]:
+        """List records, by default of the undeleted. Each has an `error_count` and no `errors`."""
+        return Listing(
+            AsyncSandbox.list(
+                status=status, labels=labels, provider=provider, page_size=page_size, cursor=cursor
+            )
+        )
+
+    @staticmethod
+    def delete(name_or_id: str) -> None:
+        """Destroy a sandbox without connecting to it, whatever its status and its owner."""
+        wait(AsyncSandbox.delete(name_or_id))
+
+    @property
+    def info(self) -> SandboxInfo:
+        return self._async.info
+
+    @property
+    def id(self) -> str:
+        return self._async.id
+
+    @property
+    def name(self) -> str | None:
+        return self._async.name
+
+    @property
+    def provider(self) -> str:
+        return self._async.provider
+
+    @property
+    def status(self) -> Status:
+        return self._async.status
+
+    @property
+    def errors(self) -> builtins.list[ErrorRecord]:
+        """What has gone wrong, oldest first."""
+        return self._async.errors
+
+    @property
+    def expires_at(self) -> datetime | None:
+        """The earlier of the lease's deadline and the provider's own."""
+        return self._async.expires_at
+
+    @property
+    def workdir(self) -> str:
+        return self._async.workdir
+
+    @property
+    def ports(self) -> dict[int, Port]:
+        """Where each guest port in `ports=` was published."""
+        return self._async.ports
+
+    @property
+    def files(self) -> Files:
+        return Files(self._async.files)
+
+    def run(
+        self,
+        command: CommandLine,
+        *,
+        input: Content | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: AnyPath | None = None,
+        user: str | int | None = None,
+        timeout: Duration | None = None,
+        check: bool = False,
+        max_output: Size = DEFAULT_MAX_OUTPUT,
+    ) -> Result:
+        """Run a command to its end. A list is argv, and a string is text for `/bin/sh`.
+
+        The last `max_output` bytes of each stream are kept. A timeout or a cancellation kills
+        every descendant, and the timeout raises `CommandTimeout` with the partial `.result`.
+        """
+        return wait(
+            self._async.run(
+                command,
+                input=input,
+                env=env,
+                cwd=cwd,
+                user=user,
+                timeout=timeout,
+                check=check,
+                max_output=max_output,
+            )
+        )
+
+    def spawn(
+        self,
+        command: CommandLine,
+        *,
+        stdin: bool = False,
+        pty: bool | tuple[int, int] = False,
+        env: Mapping[str, str] | None = None,
+        cwd: AnyPath | None = None,
+        user: str | int | None = None,
+        timeout: Duration | None = None,
+        max_output: Size = DEFAULT_MAX_OUTPUT,
+    ) -> Process:
+        """Start a command and return at once. `pty` is True or (rows, columns), and opens stdin."""
+        return Process(
+            wait(
+                self._async.spawn(
+                    command,
+                    stdin=stdin,
+                    pty=pty,
+                    env=env,
+                    cwd=cwd,
+                    user=user,
+                    timeout=timeout,
+                    max_output=max_output,
+                )
+            )
+        )
+
+    def wait_for_port(self, port: int, *, timeout: Duration = 30) -> None:
+        """Wait until the guest's port accepts connections, or raise `NotReady`."""
+        wait(self._async.wait_for_port(port, timeout=timeout))
+
+    def forward(self, port: Port | int | str) -> Forward:
+        """Reach a guest's port, such as 8000 or "8080:8000", from this machine's loopback."""
+        return Forward(wait(self._async.forward(port)))
+
+    def set_network(self, network: str | Sequence[str]) -> None:
+        """Replace the network rules, and cut the connections that they no longer allow."""
+        wait(self._async.set_network(network))
+
+    def network_refusals(self) -> builtins.list[NetworkRefusal]:
+        """Return the latest connections that the network rules refused, oldest first."""
+        return wait(self._async.network_refusals())
+
+    def metrics(self) -> Metrics:
+        return wait(self._async.metrics())
+
+    def pause(self) -> None:
+        """Freeze every process. The lease runs on, and the sandbox can still be destroyed."""
+        wait(self._async.pause())
+
+    def resume(self) -> None:
+        wait(self._async.resume())
+
+    def snapshot(self, name: str, *, labels: Mapping[str, str] | None = None) -> SnapshotInfo:
+        """Save the files, without memory, mounts, drives or `env`. It outlives this sandbox."""
+        return wait(self._async.snapshot(name, labels=labels))
+
+    def fork(
+        self, count: int = 1, *, ttl: Duration | None = None, idle_timeout: Duration | None = None
+    ) -> builtins.list[Sandbox]:
+        """Make copies with its files and options, but no processes. This process owns them."""
+        return [
+            Sandbox(each)
+            for each in wait(self._async.fork(count, ttl=ttl, idle_timeout=idle_timeout))
+        ]
+
+    def refresh(self) -> None:
+        """Ask the provider how it is, and reload `status`, `errors` and the rest."""
+        wait(self._async.refresh())
+
+    def renew(self, ttl: Duration) -> None:
+        """Set the lease's deadline to `ttl` from now."""
+        wait(self._async.renew(ttl))
+
+    def detach(self) -> None:
+        """Make it persistent: nobody's death ends it. Its `ttl` and `idle_timeout` still hold."""
+        wait(self._async.detach())
+
+    def adopt(self) -> None:
+        """Make this process its owner."""
+        wait(self._async.adopt())
+
+    def disconnect(self) -> None:
+        """Close this handle's forwards and stop following its processes. The lease goes on."""
+        wait(self._async.disconnect())
+
+    def destroy(self) -> None:
+        """End the lease, and wait until the sandbox is gone. Destroying it again does nothing."""
+        wait(self._async.destroy())
+
+    def release(self) -> None:
+        """End a claim. A released member is destroyed, never reused."""
+        wait(self._async.release())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        wait(self._async.__aexit__(kind, error, traceback))
+
+    def __repr__(self) -> str:
+        return self._async.__repr__()
+
+
+class Pool:
+    """Identical sandboxes that the warden keeps ready for any process to claim."""
+
+    def __init__(self, twin: AsyncPool) -> None:
+        self._async = twin
+
+    @classmethod
+    def apply(
+        cls,
+        name: str,
+        *,
+        size: int = 1,
+        max_size: int | None = None,
+        ttl: Duration | None = None,
+        **spec: Unpack[SpecOptions],
+    ) -> Self:
+        """Create a pool, or bring the one of this name in line. It outlives this process.
+
+        `size` members are kept ready. `max_size` caps all of them: ready, starting, claimed and
+        deleting. After `ttl` from now the pool drains. A changed spec replaces the idle members.
+        """
+        return cls(wait(AsyncPool.apply(name, size=size, max_size=max_size, ttl=ttl, **spec)))
+
+    @classmethod
+    def get(cls, name: str, *, provider: ProviderChoice | None = None) -> Self:
+        """Find a pool. `provider` matters only where it names a server that keeps its own."""
+        return cls(wait(AsyncPool.get(name, provider=provider)))
+
+    @staticmethod
+    def list(
+        *,
+        labels: Mapping[str, str] | None = None,
+        provider: ProviderChoice | None = None,
+        page_size: int = 100,
+        cursor: str | None = None,
+    ) -> Listing[PoolInfo]:
+        return Listing(
+            AsyncPool.list(labels=labels, provider=provider, page_size=page_size, cursor=cursor)
+        )
+
+    @property
+    def name(self) -> str:
+        return self._async.name
+
+    @property
+    def info(self) -> PoolInfo:
+        """Its counts, as of the last `refresh`."""
+        return self._async.info
+
+    def refresh(self) -> None:
+        wait(self._async.refresh())
+
+    def wait(self, timeout: Duration = 300) -> None:
+        """Wait until `size` members are ready, or as many as `max_size` has room for."""
+        wait(self._async.wait(timeout))
+
+    def claim(
+        self,
+        *,
+        timeout: Duration = 300,
+        name: str | None = None,
+        env: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        ttl: Duration | None = None,
+        idle_timeout: Duration | None = None,
+        keep_on_failure: Duration | None = None,
+    ) -> AbstractContextManager[Sandbox]:
+        """A never-used member for one `with` block. Leaving releases it, and the pool stays."""
+        return enter(
+            self._async.claim(
+                timeout=timeout,
+                name=name,
+                env=env,
+                labels=labels,
+                ttl=ttl,
+                idle_timeout=idle_timeout,
+                keep_on_failure=keep_on_failure,
+            ),
+            Sandbox,
+        )
+
+    def acquire(
+        self,
+        *,
+        timeout: Duration = 300,
+        name: str | None = None,
+        env: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        persistent: bool = False,
+        owner: int | None = None,
+        ttl: Duration | None = None,
+        idle_timeout: Duration | None = None,
+        keep_on_failure: Duration | None = None,
+    ) -> Sandbox:
+        """Take a never-used member, held as `Sandbox.create` holds a sandbox.
+
+        Claims are served in the order that they came. After `timeout` this raises `ClaimTimeout`.
+        """
+        return Sandbox(
+            wait(
+                self._async.acquire(
+                    timeout=timeout,
+                    name=name,
+                    env=env,
+                    labels=labels,
+                    persistent=persistent,
+                    owner=owner,
+                    ttl=ttl,
+                    idle_timeout=idle_timeout,
+                    keep_on_failure=keep_on_failure,
+                )
+            )
+        )
+
+    def delete(self, *, force: bool = False) -> None:
+        """Destroy the idle members and end the refills. With claims out, this needs `force`."""
+        wait(self._async.delete(force=force))
+
+    def __repr__(self) -> str:
+        return self._async.__repr__()
+
+
+class Snapshot:
+    """The saved files of sandboxes. `box.snapshot(name)` makes one, and `snapshot=name` uses it."""
+
+    @staticmethod
+    def get(name: str, *, provider: ProviderChoice | None = None) -> SnapshotInfo:
+        return wait(AsyncSnapshot.get(name, provider=provider))
+
+    @staticmethod
+    def list(
+        *,
+        labels: Mapping[str, str] | None = None,
+        provider: ProviderChoice | None = None,
+        page_size: int = 100,
+        cursor: str | None = None,
+    ) -> Listing[SnapshotInfo]:
+        return Listing(
+            AsyncSnapshot.list(labels=labels, provider=provider, page_size=page_size, cursor=cursor)
+        )
+
+    @staticmethod
+    def delete(name: str, *, provider: ProviderChoice | None = None) -> None:
+        """Raises `InUse` while a sandbox or a pool stands on it."""
+        wait(AsyncSnapshot.delete(name, provider=provider))
+
+    @staticmethod
+    def export(
+        name: str, path: AnyPath, *, tag: str | None = None, provider: ProviderChoice | None = None
+    ) -> str:
+        """Write an image archive that `docker load` and `image=` take. Return the image's tag."""
+        return wait(AsyncSnapshot.export(name, path, tag=tag, provider=provider))
+
+
+class Drive:
+    """Named storage that outlives sandboxes and is shared between them."""
+
+    def __init__(self, twin: AsyncDrive) -> None:
+        self._async = twin
+
+    @classmethod
+    def create(
+        cls,
+        name: str,
+        *,
+        labels: Mapping[str, str] | None = None,
+        rules: Sequence[DriveRule] = (),
+        provider: ProviderChoice | None = None,
+    ) -> Self:
+        """Make an empty drive. With `rules`, a mount needs one that allows it."""
+        return cls(wait(AsyncDrive.create(name, labels=labels, rules=rules, provider=provider)))
+
+    @classmethod
+    def get(cls, name: str, *, provider: ProviderChoice | None = None) -> Self:
+        return cls(wait(AsyncDrive.get(name, provider=provider)))
+
+    @staticmethod
+    def list(
+        *,
+        labels: Mapping[str, str] | None = None,
+        provider: ProviderChoice | None = None,
+        page_size: int = 100,
+        cursor: str | None = None,
+    ) -> Listing[DriveInfo]:
+        return Listing(
+            AsyncDrive.list(labels=labels, provider=provider, page_size=page_size, cursor=cursor)
+        )
+
+    @property
+    def name(self) -> str:
+        return self._async.name
+
+    @property
+    def info(self) -> DriveInfo:
+        return self._async.info
+
+    def at(self, target: str, *, read_only: bool = False, subpath: str = "") -> DriveMount:
+        """An entry for `drives=`."""
+        return self._async.at(target, read_only=read_only, subpath=subpath)
+
+    def delete(self) -> None:
+        """Delete it with its files. Raises `InUse` while a sandbox or a pool mounts it."""
+        wait(self._async.delete())
+
+    def __repr__(self) -> str:
+        return self._async.__repr__()
