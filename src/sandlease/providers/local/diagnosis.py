@@ -1,0 +1,74 @@
+"""Tries each thing that the local provider needs, for `sandlease doctor`."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Awaitable
+
+import anyio
+
+from sandlease.contract import Check, Command, Exit, Provider, Ref, Request, Spec
+from sandlease.errors import SandleaseError, Unsupported
+from sandlease.providers.local.forkserver import ForkServer
+from sandlease.providers.local.obstacles import Obstacle
+
+# No real ledger has this id. What a killed doctor leaves under it, the next one removes.
+_LEDGER = "doctor"
+
+
+async def diagnose(provider: Provider, server: ForkServer) -> list[Check]:
+    checks: list[Check] = []
+
+    async def passes(name: str, attempt: Awaitable[object], detail: str) -> bool:
+        try:
+            await attempt
+        except Obstacle as obstacle:
+            checks.append(Check(name, False, obstacle.cause, obstacle.fix))
+        except SandleaseError as error:
+            cause, _, fix = str(error).partition(". ")
+            checks.append(Check(name, False, cause, fix or None))
+        else:
+            checks.append(Check(name, True, detail))
+        return checks[-1].ok
+
+    if not (
+        await passes("namespaces", server.start(), "mounted /proc and raised loopback in new ones")
+        and await passes("seccomp", provider.check(Spec()), "the filter is compiled")
+        and await passes("sandbox", _try(provider, Spec()), "ran Python on an overlay")
+    ):
+        return checks
+
+    # Sandboxes work without these, so their absence is reported but is no failure.
+    for name, spec, detail in (
+        ("several users", Spec(user="1:1"), "ran as a second user"),
+        ("memory and CPU limits", Spec(memory=256 << 20, cpus=1), "ran inside a cgroup"),
+    ):
+        if not await passes(name, _try(provider, spec), detail):
+            failure = checks.pop()
+            checks.append(Check(name, True, f"unavailable: {failure.detail}", failure.fix))
+
+    for ref in await provider.find(_LEDGER):
+        with contextlib.suppress(SandleaseError):
+            if (state := await provider.inspect(ref)) and state.phase in ("dead", "stopped"):
+                await provider.destroy(ref)
+    return checks
+
+
+async def _try(provider: Provider, spec: Spec) -> None:
+    ref = Ref(f"doctor-{secrets.token_hex(8)}", _LEDGER)
+    try:
+        created = await provider.create(Request(ref=ref, spec=spec, owner_pid=os.getpid()))
+        command = Command(argv=("python3", "-I", "-c", ""), cwd=created.workdir, user=spec.user)
+        output = b""
+        async with contextlib.aclosing(await provider.start(ref, command)) as process:
+            while not isinstance(event := await process.receive(), Exit):
+                output += event.data
+        if event.code:
+            said = output.decode(errors="replace").strip()
+            raise Unsupported(
+                f"the host's Python doesn't run inside ({said}). "
+                "Let every user read its installation, or give sandboxes an image"
+            )
+    finally:
+        with anyio.CancelScope(shield=True):
+            await provider.destroy(ref)

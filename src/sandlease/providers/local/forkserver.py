@@ -1,0 +1,159 @@
+"""Starts this process's fork server when it is first needed, and again if it dies."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import pwd
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from anyio import to_thread
+
+from sandlease.errors import ProviderUnavailable, Unsupported
+from sandlease.images import IdMap
+from sandlease.providers.local import obstacles
+from sandlease.providers.local.channel import Channel, Message
+from sandlease.providers.local.runtime import layout, wire
+
+_LAUNCHER = Path(__file__).with_name("runtime") / "launch.py"
+_SYSTEM_PATH = "/run/wrappers/bin:/usr/local/bin:/usr/bin:/bin"
+_REMEMBER_REFUSAL = 30.0
+
+
+class ForkServer:
+    def __init__(self) -> None:
+        self._requests: socket.socket | None = None
+        self._starting: asyncio.Task[IdMap] | None = None
+        self._started_at = 0.0
+
+    @property
+    def is_running(self) -> bool:
+        return self._requests is not None
+
+    async def start(self) -> IdMap:
+        """Raises `Unsupported`, with the cause and the fix, where sandboxes can't be made."""
+        task = self._starting
+        if task and task.done() and self._requests:
+            return task.result()
+        if task is None or (task.done() and not self._refused_lately(task)):
+            self._started_at = time.monotonic()
+            task = self._starting = asyncio.create_task(self._launch())
+        return await asyncio.shield(task)
+
+    def _refused_lately(self, task: asyncio.Task[IdMap]) -> bool:
+        # So that a chain doesn't pay for an interpreter's start on every create.
+        refused = not task.cancelled() and isinstance(task.exception(), Unsupported)
+        return refused and time.monotonic() < self._started_at + _REMEMBER_REFUSAL
+
+    async def _launch(self) -> IdMap:
+        self._requests, ids = await to_thread.run_sync(_launch)
+        return ids
+
+    async def ask(self, request: Message, fds: Sequence[int] = ()) -> Message:
+        await self.start()
+        ours, theirs = socket.socketpair()
+        with Channel(ours) as channel:
+            with theirs:
+                await self._hand_over(theirs)
+            await channel.send(request, fds)
+            reply = await channel.receive()
+        if not isinstance(reply, dict):
+            raise ProviderUnavailable("the local provider's fork server died during the request")
+        return reply
+
+    async def _hand_over(self, connection: socket.socket) -> None:
+        while True:
+            await self.start()
+            assert self._requests
+            try:
+                wire.send_some(self._requests, b".", [connection.fileno()])
+                return
+            except BlockingIOError:
+                await asyncio.sleep(0.005)
+            except ConnectionError:
+                self.close()
+
+    def close(self) -> None:
+        requests, self._requests = self._requests, None
+        if requests:
+            requests.close()
+
+
+def _launch() -> tuple[socket.socket, IdMap]:
+    obstacles.require_linux()
+    uid, gid = os.geteuid(), os.getegid()
+    if uid == 0:
+        rows = ((0, layout.ROOTS_FIRST_ID, layout.ID_COUNT),)
+        return _spawn("root"), IdMap(rows, rows)
+    first_uid, first_gid, count = _subordinate_ids(uid)
+    if count:
+        ids = IdMap(((0, uid, 1), (1, first_uid, count)), ((0, gid, 1), (1, first_gid, count)))
+        try:
+            return _spawn("user", first_uid, first_gid, count), ids
+        except Unsupported as error:
+            # As in a container, where newuidmap has no privilege. Other users are then refused.
+            if "refused the subordinate ids" not in str(error):
+                raise
+    return _spawn("user"), IdMap(((0, uid, 1),), ((0, gid, 1),))
+
+
+def _spawn(*arguments: object) -> socket.socket:
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    env = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+    try:
+        with theirs:
+            myself = os.pidfd_open(os.getpid())
+            wire.send_some(ours, b".", [myself])
+            os.close(myself)
+            # It forks at once, so it is no child of ours. Its stderr ends when it is ready.
+            complaint = subprocess.run(
+                [sys.executable, "-I", "-S", "-X", "utf8", _LAUNCHER, *map(str, arguments)],
+                stdin=theirs,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                env={**env, "PATH": _SYSTEM_PATH},
+                start_new_session=True,
+            ).stderr
+        ours.setblocking(False)
+        if wire.is_readable(ours.fileno()) and wire.receive_some(ours, 1, []):
+            return ours
+    except OSError as error:
+        ours.close()
+        raise ProviderUnavailable(
+            f"the local provider's fork server didn't start: {error}"
+        ) from None
+    ours.close()
+    lines = complaint.decode(errors="replace").strip().splitlines()
+    if not lines:
+        raise ProviderUnavailable("the local provider's fork server died as it started")
+    raise obstacles.explain(lines[-1])
+
+
+def _subordinate_ids(uid: int) -> tuple[int, int, int]:
+    """The first uid, the first gid, and how many of both the guest gets."""
+    if not all(shutil.which(tool, path=_SYSTEM_PATH) for tool in ("newuidmap", "newgidmap")):
+        return 0, 0, 0
+    try:
+        names = {str(uid), pwd.getpwuid(uid).pw_name}
+    except KeyError:
+        names = {str(uid)}
+    (uids, first_uid), (gids, first_gid) = (
+        _largest_range(Path("/etc", name), names) for name in ("subuid", "subgid")
+    )
+    return first_uid, first_gid, min(uids, gids, layout.ID_COUNT - 1)
+
+
+def _largest_range(path: Path, names: set[str]) -> tuple[int, int]:
+    try:
+        rows = [line.strip().split(":") for line in path.read_text(errors="replace").splitlines()]
+    except OSError:
+        rows = []
+    ours = (row for row in rows if len(row) == 3 and row[0] in names)
+    ranges = [(int(n), int(first)) for _, first, n in ours if n.isdecimal() and first.isdecimal()]
+    return max(ranges, default=(0, 0))

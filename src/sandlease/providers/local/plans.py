@@ -1,0 +1,106 @@
+"""Turns a request into the plan that the fork server and init carry out."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path, PurePosixPath
+
+from sandlease.contract import Network, Ref, Request
+from sandlease.errors import ProviderUnavailable
+from sandlease.images import StoredImage
+from sandlease.network import guest_environment
+from sandlease.providers.local import seccomp
+from sandlease.providers.local.channel import Message
+from sandlease.providers.local.skeleton import Skeleton
+
+DEFAULT_WORKDIR = "/workspace"
+
+
+class Folders:
+    """Where things are, beneath the state home."""
+
+    def __init__(self, home: Path) -> None:
+        self.top = os.path.join(os.path.abspath(home), "local")
+
+    def ledger(self, ledger: str) -> str:
+        return f"{self.top}/sandboxes/{ledger}"
+
+    def sandbox(self, ref: Ref) -> str:
+        return f"{self.ledger(ref.ledger)}/{ref.key}"
+
+    # Not by ledger: these hold only files, so a copy of the home may use its copies of them.
+
+    def snapshot(self, key: str) -> str:
+        return f"{self.top}/snapshots/{key}"
+
+    def drive(self, key: str) -> str:
+        return f"{self.top}/drives/{key}"
+
+    def make_private(self) -> None:
+        os.makedirs(os.path.dirname(self.top), 0o700, exist_ok=True)
+        os.makedirs(self.top, 0o700, exist_ok=True)
+        os.makedirs(f"{self.top}/cache", exist_ok=True)
+
+
+class Planner:
+    """Looks at the host once, which blocks. Plans then cost no system call."""
+
+    def __init__(self, folders: Folders) -> None:
+        self._folders = folders
+        cache = Path(folders.top, "cache")
+        try:
+            folders.make_private()
+            self._usual_filter, self._no_setuid_filter = seccomp.programs(cache)
+        except OSError as error:
+            raise ProviderUnavailable(f"{cache} can't be written: {error.strerror}") from None
+        self._skeletons = {tools: Skeleton(with_host_tools=tools) for tools in (False, True)}
+        self._described = {tools: each.describe(cache) for tools, each in self._skeletons.items()}
+        self.host_tools_id = os.path.basename(self._described[True]["path"])
+        """Changes with the Python in use and with the system's release."""
+
+    def plan(
+        self, request: Request, image: StoredImage | None, layers: list[Path], network: Network
+    ) -> Message:
+        spec = request.spec
+        skeleton = self._skeletons[image is None]
+        mounts = [_mount("system", path, path, read_only=True) for path in skeleton.binds]
+        chosen = [_mount("shared", m.source, m.target, m.read_only) for m in spec.mounts]
+        for each in spec.drives:
+            source = self._folders.drive(request.drives[each.drive].key)
+            chosen.append(_mount("drive", source, each.target, each.read_only, each.subpath))
+        mounts += sorted(chosen, key=lambda mount: len(PurePosixPath(mount["target"]).parts))
+
+        writes_to_host = any(not mount.read_only for mount in spec.mounts)
+        return {
+            "op": "boot",
+            "again": False,
+            "folder": self._folders.sandbox(request.ref),
+            "snapshot": request.snapshot and self._folders.snapshot(request.snapshot.key),
+            "skeleton": self._described[image is None],
+            "image_layers": list(map(str, layers)),
+            "mounts": mounts,
+            "memory": spec.memory,
+            "cpus": spec.cpus,
+            "pids": spec.pids,
+            "guest": {
+                "targets": [mount["target"] for mount in mounts],
+                "workdir": spec.workdir or (image and image.workdir) or DEFAULT_WORKDIR,
+                "user": spec.user,
+                "image_user": image and image.user,
+                "env": skeleton.env | (image.env if image else {}),
+                "network_env": guest_environment(network),
+                "memory": spec.memory,
+                "shares_host_folder": writes_to_host,
+                "seccomp": [self._usual_filter, *[self._no_setuid_filter] * writes_to_host],
+            },
+        }
+
+
+def _mount(kind: str, source: str, target: str, read_only: bool, subpath: str = "") -> Message:
+    return {
+        "kind": kind,
+        "source": source,
+        "target": target,
+        "read_only": read_only,
+        "subpath": subpath,
+    }

@@ -1,0 +1,252 @@
+"""The provider contract, on top of the fork server and each sandbox's init."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncGenerator, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar
+
+from anyio import to_thread
+from anyio.abc import ByteStream
+
+from sandlease.contract import (
+    Accepts,
+    Capability,
+    Check,
+    Command,
+    Created,
+    Files,
+    Network,
+    Process,
+    Provider,
+    Ref,
+    Request,
+    Spec,
+    State,
+)
+from sandlease.errors import InvalidArgument, ProviderUnavailable, SnapshotNotFound, Unsupported
+from sandlease.images import IdMap, ImageStore, StoredImage
+from sandlease.model.image import Image
+from sandlease.model.records import Metrics, NetworkRefusal
+from sandlease.network import HOST_VARIABLES, Proxies, check_upstream
+from sandlease.network.messages import CONTROL_SOCKET
+from sandlease.providers.local import process, state
+from sandlease.providers.local.channel import Message, ask_init
+from sandlease.providers.local.files import LocalFiles
+from sandlease.providers.local.forkserver import ForkServer
+from sandlease.providers.local.network import attach_proxy, change_network, dial, last_rules
+from sandlease.providers.local.plans import Folders, Planner
+from sandlease.providers.local.runtime import layout
+from sandlease.providers.local.runtime.server import cgroups
+from sandlease.providers.local.runtime.wire import Refusal
+
+
+class LocalProvider(Provider):
+    """Linux namespaces, an overlay and a seccomp filter. With no image, the host's own tools."""
+
+    capabilities: ClassVar[frozenset[Capability]] = frozenset(Capability)
+    container_accepts: ClassVar[Accepts] = Accepts.LOADABLE
+    environment: ClassVar[tuple[str, ...]] = HOST_VARIABLES
+    watches_owner: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        self._server = ForkServer()
+        self._proxies = Proxies()
+        self._planner: Planner | None = None
+        self._planning = asyncio.Lock()
+
+    @cached_property
+    def _folders(self) -> Folders:
+        return Folders(self.home)
+
+    @cached_property
+    def _images(self) -> ImageStore:
+        return ImageStore(Path(self._folders.top).parent)
+
+    async def _ready(self) -> tuple[Planner, IdMap]:
+        ids = await self._server.start()
+        if self._planner is None:
+            async with self._planning:
+                self._planner = self._planner or await to_thread.run_sync(Planner, self._folders)
+        return self._planner, ids
+
+    async def check(self, spec: Spec) -> None:
+        await self._ready()
+        if spec.network != "none":
+            check_upstream()
+        if spec.memory or spec.cpus:
+            limits = {"memory": spec.memory, "cpus": spec.cpus}
+            try:
+                await to_thread.run_sync(cgroups.choose, "", limits)
+            except Refusal as refusal:
+                raise Unsupported(str(refusal)) from None
+        if spec.image:
+            await self._images.check(spec.image)
+
+    async def prepare(self, image: Image | None) -> str | None:
+        planner, ids = await self._ready()
+        if image is None:
+            return planner.host_tools_id
+        stored, _ = await self._unpacked(image, ids)
+        return stored.id
+
+    async def _unpacked(self, image: Image, ids: IdMap) -> tuple[StoredImage, list[Path]]:
+        def cached() -> tuple[StoredImage, list[Path]] | None:
+            stored = self._images.cached(image)
+            layers = stored and self._images.unpacked(stored, ids)
+            return (stored, layers) if stored and layers else None
+
+        if found := await to_thread.run_sync(cached):
+            return found
+        stored = await self._images.resolve(image)
+        return stored, await self._images.unpack(stored, ids)
+
+    async def _pinned(self, folder: str, ids: IdMap) -> tuple[StoredImage | None, list[Path]]:
+        pin = Path(folder, layout.IMAGE)
+        if not state.exists(str(pin)):
+            return None, []
+        stored = await to_thread.run_sync(self._images.pinned, pin)
+        return stored, await self._images.unpack(stored, ids)
+
+    async def create(self, request: Request) -> Created:
+        planner, ids = await self._ready()
+        image: StoredImage | None = None
+        layers: list[Path] = []
+        if request.snapshot:
+            image, layers = await self._pinned(self._folders.snapshot(request.snapshot.key), ids)
+        elif request.spec.image:
+            image, layers = await self._unpacked(request.spec.image, ids)
+        plan = planner.plan(request, image, layers, request.spec.network)
+        await self._boot(plan, request.owner_pid, request.spec.network)
+        if image:
+            try:
+                await to_thread.run_sync(
+                    self._images.pin, image, Path(plan["folder"], layout.IMAGE)
+                )
+            except OSError as error:
+                raise ProviderUnavailable(f"the image can't be pinned: {error}") from None
+        return Created(workdir=plan["guest"]["workdir"])
+
+    async def restart(self, request: Request) -> None:
+        planner, ids = await self._ready()
+        folder = self._folders.sandbox(request.ref)
+        image, layers = await self._pinned(folder, ids)
+        rules = await to_thread.run_sync(last_rules, folder, request.spec.network)
+        await self._proxies.stop(Path(folder))
+        plan = planner.plan(request, image, layers, rules) | {"again": True}
+        await self._boot(plan, request.owner_pid, rules)
+
+    async def _boot(self, plan: Message, owner_pid: int | None, rules: Network) -> None:
+        with _pidfd_of(owner_pid) as owner:
+            await self._server.ask(plan, owner)
+        if rules != "none":
+            await attach_proxy(self._proxies, plan["folder"], rules)
+
+    async def find(self, ledger: str) -> list[Ref]:
+        try:
+            keys = await to_thread.run_sync(os.listdir, self._folders.ledger(ledger))
+        except FileNotFoundError:
+            return []
+        return [Ref(key, ledger) for key in keys]
+
+    async def inspect(self, ref: Ref) -> State | None:
+        return await state.inspect(self._folders.sandbox(ref))
+
+    def watch(self, ref: Ref) -> AsyncGenerator[None]:
+        return state.watch(self._folders.sandbox(ref))
+
+    async def destroy(self, ref: Ref) -> None:
+        folder = self._folders.sandbox(ref)
+        if state.exists(f"{folder}/{CONTROL_SOCKET}"):
+            await self._proxies.stop(Path(folder))
+        await self._delete("destroy", folder)
+
+    async def _delete(self, op: str, folder: str) -> None:
+        # A running server may have an abandoned request for it, so this one queues behind that.
+        if self._server.is_running or state.exists(folder):
+            await self._server.ask({"op": op, "folder": folder})
+
+    async def set_owner(self, ref: Ref, pid: int | None) -> None:
+        with _pidfd_of(pid) as owner:
+            await ask_init(self._folders.sandbox(ref), {"op": "owner"}, owner)
+
+    async def start(self, ref: Ref, command: Command) -> Process:
+        return await process.start(self._folders.sandbox(ref), command)
+
+    def files(self, ref: Ref, user: str | None) -> Files:
+        return LocalFiles(self._folders.sandbox(ref), user)
+
+    async def dial(self, ref: Ref, port: int) -> ByteStream:
+        return await dial(self._folders.sandbox(ref), port)
+
+    async def set_network(self, ref: Ref, network: Network) -> None:
+        if network != "none":
+            check_upstream()
+        await change_network(self._proxies, self._folders.sandbox(ref), network)
+
+    async def network_refusals(self, ref: Ref) -> list[NetworkRefusal]:
+        return await self._proxies.refusals(Path(self._folders.sandbox(ref)))
+
+    async def metrics(self, ref: Ref) -> Metrics:
+        folder = self._folders.sandbox(ref)
+        usage = await ask_init(folder, {"op": "usage"})
+        disk = await self._server.ask({"op": "measure", "folder": f"{folder}/{layout.FILES}"})
+        return Metrics(**usage, disk_bytes=disk["bytes"])
+
+    async def pause(self, ref: Ref) -> None:
+        await ask_init(self._folders.sandbox(ref), {"op": "pause"})
+
+    async def resume(self, ref: Ref) -> None:
+        await ask_init(self._folders.sandbox(ref), {"op": "resume"})
+
+    async def snapshot(self, ref: Ref, snapshot: Ref) -> str | None:
+        folder, sandbox = self._folders.snapshot(snapshot.key), self._folders.sandbox(ref)
+        await self._server.ask({"op": "snapshot", "folder": folder, "sandbox": sandbox})
+        return None
+
+    async def delete_snapshot(self, snapshot: Ref) -> None:
+        await self._delete("delete_snapshot", self._folders.snapshot(snapshot.key))
+
+    async def export_snapshot(self, snapshot: Ref, tag: str, path: Path) -> None:
+        _, ids = await self._ready()
+        folder = self._folders.snapshot(snapshot.key)
+        record = await to_thread.run_sync(layout.read, folder)
+        if record is None:
+            raise SnapshotNotFound(f"the snapshot's files in {folder} are gone")
+        image, _ = await self._pinned(folder, ids)
+        uppers = [Path(self._folders.snapshot(key), layout.FILES) for key in record["layers"]]
+        await self._images.export(image, uppers, ids, tag, path)
+
+    async def create_drive(self, drive: Ref) -> str | None:
+        await self._ready()
+        await self._server.ask({"op": "create_drive", "folder": self._folders.drive(drive.key)})
+        return None
+
+    async def delete_drive(self, drive: Ref) -> None:
+        await self._delete("remove", self._folders.drive(drive.key))
+
+    async def diagnose(self) -> list[Check]:
+        from sandlease.providers.local.diagnosis import diagnose
+
+        return await diagnose(self, self._server)
+
+    async def aclose(self) -> None:
+        self._server.close()
+        self._proxies.close()
+
+
+@contextlib.contextmanager
+def _pidfd_of(pid: int | None) -> Iterator[list[int]]:
+    try:
+        pidfds = [] if pid is None else [os.pidfd_open(pid)]
+    except ProcessLookupError:
+        raise InvalidArgument(f"the owner, process {pid}, has ended") from None
+    try:
+        yield pidfds
+    finally:
+        for pidfd in pidfds:
+            os.close(pidfd)

@@ -1,0 +1,151 @@
+"""Starts a command. The caller gets its pipes, so output never passes through init."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import socket
+import struct
+import termios
+
+from .. import linux, wire
+from . import processes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+    from ..loop import Task
+    from .users import Accounts, User
+
+_TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
+
+
+class Command:
+    def __init__(self, client: socket.socket, kills_before: int) -> None:
+        self.client = client
+        self.kills_before = kills_before
+        self.pid: int | None = None
+        """Set while it runs."""
+        self.outputs: list[int] = []
+        """Held open here, so that a caller's leaving doesn't break the command's pipes."""
+        self.tag = processes.open_tag()
+
+    def start(
+        self, request: wire.Message, env: dict[str, str], accounts: Accounts, joins: list[int]
+    ) -> None:
+        """Reply with the outputs, followed by stdin if that is a pipe."""
+        user = accounts.find(request["user"])
+        defaults = {"HOME": user.home} | ({"TERM": "xterm"} if request["terminal"] else {})
+        env = defaults | env | request["env"]
+        standard: list[int] = []
+        stdin: list[int] = []
+        try:
+            if request["terminal"]:
+                self._open_terminal(request["terminal"], user, standard)
+            else:
+                self._open_pipes(request["stdin"], standard, stdin)
+            for ours in (*self.outputs, *stdin):
+                os.set_blocking(ours, False)
+            # Init doesn't wait for the exec, which a guest could put off for ever.
+            try:
+                self.pid = processes.fork(joins)
+            except BlockingIOError:
+                os.write(standard[2], b"sandlease: the sandbox is at its limit of processes\n")
+            if self.pid == 0:
+                _execute(request, env, standard, accounts, user)
+            wire.send(self.client, {}, [*self.outputs, *stdin])
+            if self.pid is None:
+                wire.send(self.client, {"exit": 126, "faults": []})
+        finally:
+            wire.close_all(standard)
+            wire.close_all(stdin)
+
+    def _open_pipes(self, wants_stdin: bool, standard: list[int], stdin: list[int]) -> None:
+        if wants_stdin:
+            theirs, ours = os.pipe()
+            os.fchmod(theirs, 0o666)
+            stdin.append(ours)
+        else:
+            theirs = os.open("/dev/null", os.O_RDONLY)
+        standard.append(theirs)
+        for _ in range(2):
+            ours, theirs = os.pipe()
+            self.outputs.append(ours)
+            standard.append(theirs)
+            os.fchmod(theirs, 0o666)  # so that any user can open /dev/stdout
+
+    def _open_terminal(self, size: list[int], user: User, standard: list[int]) -> None:
+        master = os.open("/dev/pts/ptmx", os.O_RDWR | os.O_NOCTTY)
+        self.outputs.append(master)
+        fcntl.ioctl(master, _TIOCSPTLCK, bytes(4))
+        fcntl.ioctl(master, termios.TIOCSWINSZ, struct.pack("HH4x", *size))
+        standard.append(fcntl.ioctl(master, _TIOCGPTPEER, os.O_RDWR | os.O_NOCTTY | os.O_CLOEXEC))
+        os.fchown(standard[0], user.uid, user.gid)
+        standard += [os.dup(standard[0]), os.dup(standard[0])]
+
+    def signal(self, number: int) -> None:
+        if self.pid:
+            try:
+                os.killpg(self.pid, number)
+            except ProcessLookupError:  # it has yet to make its group
+                os.kill(self.pid, number)
+
+
+def drain(output: int) -> Task:
+    """Throw away what background jobs go on writing."""
+    with contextlib.suppress(OSError):
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                if not (size := len(os.read(output, 1 << 16))):
+                    break
+                if size > 1 << 15:
+                    yield 0.001  # a flood mustn't cost init a core, outside the guest's limits
+            yield output
+    os.close(output)
+
+
+def _execute(
+    request: wire.Message, env: dict[str, str], standard: list[int], accounts: Accounts, user: User
+) -> NoReturn:
+    argv = request["argv"]
+    code, subject = 126, argv[0]
+    try:
+        for number, descriptor in enumerate(standard):
+            os.dup2(descriptor, number)
+        linux.close_all_but()
+        if request["terminal"]:
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        accounts.become(user)
+        subject = f"can't enter {request['cwd']}"
+        os.chdir(request["cwd"])
+        subject = argv[0]
+        error = _search_and_execute(argv, env)
+        if error.errno in (errno.ENOENT, errno.ENOTDIR):
+            code = 127
+            raise OSError(error.errno, "command not found")
+        raise error
+    except Exception as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        os.write(2, os.fsencode(f"sandlease: {subject:.4096}: {reason}\n"))
+    finally:
+        os._exit(code)
+
+
+def _search_and_execute(argv: list[str], env: dict[str, str]) -> OSError:
+    program = argv[0]
+    if "/" in program:
+        paths = [program]
+    else:
+        paths = [f"{folder or '.'}/{program}" for folder in env["PATH"].split(":")]
+    failure: OSError = FileNotFoundError(errno.ENOENT, "")
+    for path in paths:
+        try:
+            # The look is far cheaper than an exec that fails.
+            if program and (path == program or os.access(path, os.F_OK)):
+                os.execve(path, argv, env)
+        except OSError as error:
+            failure = error
+    return failure

@@ -1,0 +1,193 @@
+"""One file call, in a fork of init that has only the rights of the guest's user."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import socket
+import stat
+import tarfile
+import warnings  # noqa: F401 - tarfile imports it late, when imports no longer work
+
+from .. import wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+_CHUNK = 1 << 20
+_BATCH = 1000
+# A FIFO or a terminal in a file's place must not hang the call.
+_NO_WAITING = os.O_NONBLOCK | os.O_NOCTTY
+
+
+def perform(client: socket.socket, request: wire.Message) -> bool:
+    """Frames of data or entries come first, then one with "done" or "errno". True if done."""
+    client.setblocking(True)
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _CHUNK)
+    try:
+        _CALLS[request["call"]](client, request["path"], *request["arguments"])
+    except OSError as error:
+        wire.send(client, {"errno": error.errno or errno.EIO})
+    except (tarfile.TarError, ValueError, KeyError, RecursionError) as error:
+        wire.send(client, {"errno": errno.EINVAL, "reason": f"{error}"[:200]})
+    else:
+        return wire.send(client, {"done": True})
+    return False
+
+
+class _Sink:
+    """Gathers writes into large frames."""
+
+    def __init__(self, client: socket.socket) -> None:
+        self._client = client
+        self._pending = bytearray()
+        self._position = 0
+
+    def write(self, data: bytes) -> None:
+        self._pending += data
+        self._position += len(data)
+        if len(self._pending) >= _CHUNK // 2:
+            self.flush()
+
+    def flush(self) -> None:
+        _send_data(self._client, self._pending)
+        self._pending.clear()
+
+    def tell(self) -> int:
+        return self._position
+
+
+def _send_data(client: socket.socket, data: bytes | bytearray | memoryview) -> None:
+    if data:
+        client.sendall(wire.HEADER.pack(wire.DATA, len(data)))
+        client.sendall(data)
+
+
+def _read(client: socket.socket, path: str) -> None:
+    file = os.open(path, os.O_RDONLY | _NO_WAITING)
+    while chunk := os.read(file, _CHUNK):
+        _send_data(client, chunk)
+
+
+def _write(client: socket.socket, path: str, mode: int | None) -> None:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | _NO_WAITING
+    # Never more open than asked for, even for a moment.
+    first_mode = 0o666 if mode is None else mode & 0o777
+    try:
+        file = os.open(path, flags, first_mode)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        file = os.open(path, flags, first_mode)
+    while chunk := client.recv(_CHUNK):
+        while chunk:
+            chunk = chunk[os.write(file, chunk) :]
+    if mode is not None:
+        os.fchmod(file, mode)
+    os.close(file)
+
+
+def _describe(name: str, path: str, follow_symlinks: bool) -> list[object]:
+    status = os.stat(path, follow_symlinks=follow_symlinks)
+    target = os.readlink(path) if stat.S_ISLNK(status.st_mode) else None
+    numbers = (status.st_mode, status.st_size, status.st_uid, status.st_gid, status.st_mtime)
+    return [name, *numbers, target]
+
+
+def _stat(client: socket.socket, path: str, follow_symlinks: bool) -> None:
+    wire.send(client, {"entries": [_describe("", path, follow_symlinks)]})
+
+
+def _list(client: socket.socket, path: str) -> None:
+    batch = []
+    for entry in os.scandir(path):
+        with contextlib.suppress(FileNotFoundError):
+            batch.append(_describe(entry.name, entry.path, follow_symlinks=False))
+        if len(batch) == _BATCH:
+            wire.send(client, {"entries": batch})
+            batch.clear()
+    wire.send(client, {"entries": batch})
+
+
+def _mkdir(client: socket.socket, path: str) -> None:
+    os.makedirs(path, exist_ok=True)
+
+
+def _remove(client: socket.socket, path: str, recursive: bool) -> None:
+    if not stat.S_ISDIR(os.lstat(path).st_mode):
+        os.unlink(path)
+    elif recursive:
+        shutil.rmtree(path)
+    else:
+        os.rmdir(path)
+
+
+def _rename(client: socket.socket, path: str, new_path: str) -> None:
+    try:
+        os.rename(path, new_path)
+    except OSError as error:
+        # Between mounts, and for a folder of the image, do as `mv` does.
+        if error.errno != errno.EXDEV:
+            raise
+        if os.path.isdir(new_path) and not os.path.islink(new_path):
+            if not stat.S_ISDIR(os.lstat(path).st_mode):
+                raise OSError(errno.EISDIR, "") from None
+            os.rmdir(new_path)
+        shutil.move(path, new_path)
+
+
+class _Tar(tarfile.TarFile):
+    extraction_filter = staticmethod(lambda entry, _: entry)  # type: ignore[assignment]
+
+    def chown(self, *_: object) -> None:  # type: ignore[override]
+        """Whoever extracts owns it all."""
+
+
+# With these, tarfile would ask libc for names, and libc would load the guest's libraries.
+vars(tarfile).update(pwd=None, grp=None)
+
+
+def _pack(client: socket.socket, path: str) -> None:
+    def whole_seconds(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+        entry.mtime = int(entry.mtime)  # a fraction would cost an extended header
+        return entry
+
+    names = sorted(os.listdir(path))
+    sink: Any = _Sink(client)
+    with _Tar(fileobj=sink, mode="w", copybufsize=_CHUNK // 2) as tar:
+        for name in names:
+            tar.add(os.path.join(path, name), name, filter=whole_seconds)
+    sink.flush()
+
+
+def _unpack(client: socket.socket, path: str) -> None:
+    def replacing(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+        for entry in tar:
+            target = os.path.join(path, entry.name)
+            if os.path.lexists(target) and not (entry.isdir() and os.path.isdir(target)):
+                os.unlink(target)
+            yield entry
+
+    os.makedirs(path, exist_ok=True)
+    source = open(client.fileno(), "rb", closefd=False)  # noqa: SIM115
+    with _Tar.open(fileobj=source, mode="r|", bufsize=1 << 16) as tar:
+        tar.copybufsize = _CHUNK  # type: ignore[attr-defined]
+        tar.extractall(path, replacing(tar))
+    while source.read(_CHUNK):
+        pass
+
+
+_CALLS: dict[str, Any] = {
+    "read": _read,
+    "write": _write,
+    "stat": _stat,
+    "list": _list,
+    "mkdir": _mkdir,
+    "remove": _remove,
+    "rename": _rename,
+    "pack": _pack,
+    "unpack": _unpack,
+}

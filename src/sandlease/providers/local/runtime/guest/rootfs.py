@@ -1,0 +1,146 @@
+"""The guest's tree of mounts."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+
+from .. import layout, linux, wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .users import User
+
+_STAGE = "/tmp"
+_INERT = linux.NO_SETUID | linux.NO_DEVICES | linux.NO_EXEC
+_STAGED = {"dev": "/dev", "proc": "/proc", "sys": "/sys", "run": "/run/sandlease"}
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+_DEVICE_LINKS = {
+    "fd": "/proc/self/fd",
+    "stdin": "/proc/self/fd/0",
+    "stdout": "/proc/self/fd/1",
+    "stderr": "/proc/self/fd/2",
+    "ptmx": "pts/ptmx",
+}
+# "1" is init, whose OOM score and the like a guest could otherwise set.
+_READ_ONLY_IN_PROC = ("1", "sys", "sysrq-trigger", "bus", "fs", "irq")
+_HIDDEN_IN_PROC = (
+    *("acpi", "asound", "scsi", "cmdline", "interrupts", "kallsyms", "kcore", "keys"),
+    *("key-users", "latency_stats", "sched_debug", "timer_list"),
+)
+_CPUS = "/sys/devices/system/cpu"
+
+
+def stage() -> None:
+    """Build /dev, /proc and /sys where `enter` will find them."""
+    linux.mount("", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
+    linux.mount("tmpfs", _STAGE, "tmpfs")
+    os.chdir(_STAGE)
+    for name in (*_STAGED, "empty", "layers", "root"):
+        os.mkdir(name)
+    _stage_dev()
+    _stage_proc()
+    # Numerical libraries read the processors' layout. The rest of /sys describes the host.
+    os.makedirs(f".{_CPUS}")
+    linux.bind_read_only("sys", "sys")
+    with contextlib.suppress(FileNotFoundError):
+        linux.bind_read_only(_CPUS, f".{_CPUS}")
+    linux.mount("tmpfs", "run", "tmpfs", _INERT, "mode=755,size=8m,nr_inodes=64")
+
+
+def _stage_dev() -> None:
+    for name in _DEVICES:
+        os.mknod(f"dev/{name}")
+    for name, target in _DEVICE_LINKS.items():
+        os.symlink(target, f"dev/{name}")
+    os.mkdir("dev/pts")
+    os.mkdir("dev/shm")
+    linux.bind_read_only("dev", "dev")
+    for name in _DEVICES:
+        linux.mount(f"/dev/{name}", f"dev/{name}", flags=linux.MS_BIND)
+    options = "newinstance,ptmxmode=666,mode=620,max=256"
+    linux.mount("devpts", "dev/pts", "devpts", linux.NO_SETUID | linux.NO_EXEC, options)
+
+
+def _stage_proc() -> None:
+    linux.mount("proc", "proc", "proc", _INERT)
+    for name in _READ_ONLY_IN_PROC:
+        with contextlib.suppress(FileNotFoundError):
+            linux.bind_read_only(f"proc/{name}", f"proc/{name}")
+    for name in _HIDDEN_IN_PROC:
+        if os.path.isdir(path := f"proc/{name}"):
+            linux.bind_read_only("empty", path)
+        elif os.path.exists(path):
+            linux.mount("/dev/null", path, flags=linux.MS_BIND)
+
+
+def enter(layers: list[int], memory: int | None) -> None:
+    """Mount the overlay and leave the host behind. `layers` starts with the sandbox's folder."""
+    for tree in layers:
+        linux.attach_tree(tree, f"{_STAGE}/layers")
+    # Named by descriptor, since all the options must fit in a page.
+    os.chdir("/proc/self/fd")
+    folder, *lowers = layers
+    # Without `volatile`, every destroy would wait for the host's whole disk to be synced.
+    options = (
+        f"lowerdir={':'.join(map(str, lowers))},upperdir={folder}/{layout.FILES},"
+        f"workdir={folder}/{layout.WORK},userxattr,volatile,xino=off"
+    )
+    try:
+        linux.mount("overlay", f"{_STAGE}/root", "overlay", linux.NO_DEVICES, options)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EPERM, errno.ENODEV):
+            raise
+        raise wire.Refusal(
+            "Unsupported",
+            f"an overlay can't be mounted on the state home ({error.strerror}). Set SANDLEASE_HOME "
+            "to a folder on ext4, XFS, Btrfs or tmpfs: in a container, that means a volume",
+        ) from None
+    wire.close_all(layers)
+    os.chdir(_STAGE)
+    if os.statvfs("root").f_flag & os.ST_RDONLY:  # what overlayfs does with no room to work in
+        raise OSError("the disk that holds the state home is full: free some space")
+    # With a limit, shared memory alone must not leave every later command without any.
+    size = f"size={memory // 2}" if memory else "size=25%"
+    linux.mount("shm", "dev/shm", "tmpfs", linux.NO_SETUID | linux.NO_DEVICES, size)
+    for name, target in _STAGED.items():
+        linux.mount(name, f"root{target}", flags=linux.MS_MOVE)
+    linux.switch_root("root")
+    if not os.path.lexists("/tmp"):
+        os.mkdir("/tmp")
+        os.chmod("/tmp", 0o1777)
+
+
+def attach(tree: int, target: str) -> None:
+    """Only after `enter`, so that a link in the image can lead nowhere but into the guest."""
+    try:
+        try:
+            linux.attach_tree(tree, target)
+        except FileNotFoundError:
+            target = os.path.realpath(target)
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            (os.mkdir if stat.S_ISDIR(os.fstat(tree).st_mode) else os.mknod)(target)
+            linux.attach_tree(tree, target)
+    except OSError as error:
+        reason = error.strerror
+        if error.errno == errno.EINVAL:
+            reason = "a folder needs a folder there, and a file a file"
+        raise wire.Refusal("Unsupported", f"nothing can be mounted at {target}: {reason}") from None
+    os.close(tree)
+
+
+def make_workdir(path: str, user: User) -> None:
+    try:
+        os.makedirs(path, exist_ok=True)
+        status, root = os.stat(path), os.stat("/")
+        # Never the owner of a mount, of the root, or of a folder for everybody, such as /tmp.
+        ours = status.st_dev == root.st_dev and status.st_ino != root.st_ino
+        if user.uid not in (0, status.st_uid) and ours and not status.st_mode & stat.S_IWOTH:
+            os.chown(path, user.uid, user.gid)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise OSError("the disk that holds the state home is full: free some space") from None
+        message = f"the workdir {path} can't be made: {error.strerror}"
+        raise wire.Refusal("InvalidArgument", message) from None

@@ -1,0 +1,28 @@
+"""The fork server's first steps, run as a script: leave the caller, and take its ids.
+
+Standard input is the socket that requests arrive on. The arguments are "root", "user", or "user"
+followed by the first subordinate uid, the first subordinate gid and their count.
+"""
+
+import os
+import sys
+
+
+def main(mode: str, *ranges: str) -> None:
+    # Imported under a short name, since `sandlease` would bring all its dependencies along.
+    sys.path.append(os.path.dirname(os.path.dirname(__file__)))
+    identity = __import__("runtime.server.identity", fromlist=["*"])
+    if mode == "root" and os.fork():
+        os._exit(0)
+    if mode == "user":
+        identity.enter_user_namespace(*map(int, ranges))
+        if identity.shield_interpreter():
+            os.execv(sys.executable, [*sys.orig_argv[: -len(sys.argv) + 1], "mapped"])
+    __import__("runtime.server.main", fromlist=["*"]).serve(identity.Ids(root=mode == "root"))
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except OSError as error:
+        sys.exit(f"{error.filename}: {error.strerror}" if error.filename else str(error))

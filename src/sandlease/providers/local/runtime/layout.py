@@ -1,0 +1,69 @@
+"""What a sandbox and a snapshot keep in their folders."""
+
+from __future__ import annotations
+
+import json
+import os
+
+from .wire import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .wire import Message
+
+VERSION = 1
+
+ID_COUNT = 65536
+ROOTS_FIRST_ID = 0x70000000
+"""Who owns a guest's files when root runs it: above what shadow-utils and systemd hand out."""
+
+CONTROL = "control"
+"""The socket that init listens on. A destroy begins by removing it."""
+RECORD = "record.json"
+"""A sandbox's init, cgroups and snapshot layers. For a snapshot, its layers: written last."""
+FILES = "files"
+"""The overlay's upper folder, or a snapshot's copy of one."""
+WORK = "work"
+IMAGE = "image"
+"""The pin that keeps its image in the store."""
+NETWORK = "network.json"
+"""The rules of the last `set_network`."""
+
+
+def read(folder: str, name: str = RECORD) -> Message | None:
+    try:
+        with open(f"{folder}/{name}", "rb", buffering=0) as file:
+            record: Message = json.loads(file.read().decode())
+    except (FileNotFoundError, ValueError):  # a power cut can leave it empty
+        return None
+    if record["version"] > VERSION:
+        raise Refusal("Unsupported", f"{folder} was made by a newer Sandlease: upgrade this one")
+    return record
+
+
+def write(folder: str, record: Message, name: str = RECORD) -> None:
+    with open(f"{folder}/{name}.new", "wb") as file:
+        file.write(json.dumps({"version": VERSION, **record}).encode())
+    os.rename(f"{folder}/{name}.new", f"{folder}/{name}")
+
+
+def read_text(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return os.fsdecode(file.read())
+
+
+def write_text(path: str, text: str) -> None:
+    with open(path, "wb", buffering=0) as file:
+        file.write(text.encode())
+
+
+def boot_id() -> str:
+    return read_text("/proc/sys/kernel/random/boot_id").strip()
+
+
+def process_status(pid: int | str) -> list[str] | None:
+    """The fields of /proc/PID/stat from the state on, or None if the process has gone."""
+    try:
+        return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split() or None
+    except (FileNotFoundError, ProcessLookupError):
+        return None

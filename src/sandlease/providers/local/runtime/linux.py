@@ -1,0 +1,139 @@
+"""The system calls that Python lacks."""
+
+import ctypes
+import os
+
+CLONE_NEWTIME = 0x80
+CLONE_NEWNS = 0x20000
+CLONE_NEWCGROUP = 0x2000000
+CLONE_NEWUTS = 0x4000000
+CLONE_NEWIPC = 0x8000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+
+# For `mount` and, with the same values, for a tree's attributes.
+READ_ONLY, NO_SETUID, NO_DEVICES, NO_EXEC = 1, 2, 4, 8
+MS_BIND, MS_MOVE, MS_REC, MS_PRIVATE = 0x1000, 0x2000, 0x4000, 0x40000
+
+PR_SET_DUMPABLE = 4
+PR_CAPBSET_DROP = 24
+PR_SET_SECUREBITS = 28
+_PR_SET_NAME = 15
+_PR_SET_SECCOMP = 22
+_PR_SET_NO_NEW_PRIVS = 38
+
+# Calls this recent have one number on every architecture.
+_OPEN_TREE, _MOVE_MOUNT, _CLONE3, _CLOSE_RANGE, _MOUNT_SETATTR = 428, 429, 435, 436, 442
+_AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
+_SIGCHLD = 17
+
+# PyDLL keeps the interpreter's lock, which `clone` relies on.
+_libc = ctypes.PyDLL(None, use_errno=True)
+_NAMES = "syscall prctl unshare mount umount2 pivot_root capset signalfd"
+_functions = {name: _libc[name] for name in _NAMES.split()}
+
+
+def _call(name: str, what: str, *arguments: object) -> int:
+    words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
+    result: int = _functions[name](*words)
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number), what)
+    return result
+
+
+def _words(*values: int) -> bytes:
+    return bytes((ctypes.c_uint64 * len(values))(*values))
+
+
+def clone(flags: int) -> int:
+    """Fork into new namespaces. Only for a process with one thread."""
+    arguments = _words(flags, 0, 0, 0, _SIGCHLD, 0, 0, 0)
+    return _call("syscall", "creating a user namespace", _CLONE3, arguments, len(arguments))
+
+
+def unshare(flags: int, what: str = "creating namespaces") -> None:
+    _call("unshare", what, flags)
+
+
+def prctl(option: int, *arguments: object) -> None:
+    _call("prctl", "prctl", option, *(*arguments, 0, 0, 0, 0)[:4])
+
+
+def set_name(name: str) -> None:
+    prctl(_PR_SET_NAME, name.encode())
+
+
+def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    paths = map(os.fsencode, (source, target, kind))
+    _call("mount", f"mounting {kind or target}", *paths, flags, options.encode())
+
+
+def copy_tree(source: int, attributes: int, map_ids_as: int | None = None) -> int:
+    """A detached copy of the mounts at `source`, for `attach_tree` in any mount namespace."""
+    flags = 1 | os.O_CLOEXEC | _AT_EMPTY_PATH | _AT_RECURSIVE
+    tree = _call("syscall", "copying a mount", _OPEN_TREE, source, b"", flags)
+    try:
+        restrict_tree(tree, attributes, map_ids_as)
+    except OSError:
+        os.close(tree)
+        raise
+    return tree
+
+
+def restrict_tree(tree: int, attributes: int, map_ids_as: int | None = None) -> None:
+    if map_ids_as is not None:
+        attributes |= 0x100000
+    # Private, or what a guest mounts on the copy would show on the host.
+    change = _words(attributes, 0, MS_PRIVATE, map_ids_as or 0)
+    flags = _AT_EMPTY_PATH | _AT_RECURSIVE
+    _call("syscall", "restricting a mount", _MOUNT_SETATTR, tree, b"", flags, change, len(change))
+
+
+def attach_tree(tree: int, target: str) -> None:
+    from_descriptor, follow_symlinks = 0x4, 0x10
+    where = (_AT_FDCWD, os.fsencode(target), from_descriptor | follow_symlinks)
+    _call("syscall", f"mounting {target}", _MOVE_MOUNT, tree, b"", *where)
+
+
+def bind_read_only(source: str, target: str) -> None:
+    opened = os.open(source, os.O_PATH)
+    tree = copy_tree(opened, READ_ONLY)
+    attach_tree(tree, target)
+    os.close(tree)
+    os.close(opened)
+
+
+def switch_root(path: str) -> None:
+    """Make `path` the root, and let go of every mount outside it."""
+    os.chdir(path)
+    _call("pivot_root", "pivot_root", b".", b".")
+    _call("umount2", "detaching the host's mounts", b".", 2)
+    os.chdir("/")
+
+
+def keep_capabilities(mask: int) -> None:
+    header = (ctypes.c_uint32 * 2)(0x20080522, 0)
+    low, high = mask & 0xFFFFFFFF, mask >> 32
+    _call("capset", "capset", header, (ctypes.c_uint32 * 6)(low, low, 0, high, high, 0))
+
+
+def load_seccomp(program: bytes) -> None:
+    code = ctypes.create_string_buffer(program)
+    prctl(_PR_SET_NO_NEW_PRIVS, 1)
+    prctl(_PR_SET_SECCOMP, 2, _words(len(program) // 8, ctypes.addressof(code)))
+
+
+def signal_descriptor(number: int) -> int:
+    mask = _words(1 << (number - 1), *[0] * 15)
+    return _call("signalfd", "signalfd", -1, mask, os.O_CLOEXEC | os.O_NONBLOCK)
+
+
+def close_all_but(*kept: int) -> None:
+    """Close every descriptor above standard error, but for these."""
+    first = 3
+    for descriptor in (*sorted(kept), 1 << 30):
+        if descriptor > first:
+            _functions["syscall"](_CLOSE_RANGE, first, descriptor - 1, 0)
+        first = max(first, descriptor + 1)

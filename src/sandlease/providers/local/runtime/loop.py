@@ -1,0 +1,51 @@
+"""The smallest event loop that will do. asyncio would triple the memory of every sandbox."""
+
+from __future__ import annotations
+
+import select
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Generator
+
+    Task = Generator[int | float, None, None]
+
+
+class Loop:
+    """Runs generators, which yield a descriptor to wait for or a float of seconds to sleep."""
+
+    def __init__(self) -> None:
+        self._poller = select.poll()
+        self._reading: dict[int, Task] = {}
+        self._sleeping: dict[Task, float] = {}
+
+    def start(self, task: Task) -> None:
+        wait = next(task, None)
+        if isinstance(wait, float):
+            self._sleeping[task] = time.monotonic() + wait
+        elif wait is not None:
+            self._reading[wait] = task
+            self._poller.register(wait, select.POLLIN)
+
+    def cancel(self, descriptor: int) -> None:
+        """End the task that waits for this descriptor."""
+        self._poller.unregister(descriptor)
+        self._reading.pop(descriptor).close()
+
+    def run(self) -> None:
+        """Return when no task is left."""
+        while self._reading or self._sleeping:
+            timeout = None
+            if self._sleeping:
+                timeout = max(0, min(self._sleeping.values()) - time.monotonic()) * 1000
+            ready = [(fd, self._reading[fd]) for fd, _ in self._poller.poll(timeout)]
+            for descriptor, task in ready:
+                if self._reading.get(descriptor) is task:
+                    del self._reading[descriptor]
+                    self._poller.unregister(descriptor)
+                    self.start(task)
+            for task, due in list(self._sleeping.items()):
+                if due <= time.monotonic():
+                    del self._sleeping[task]
+                    self.start(task)

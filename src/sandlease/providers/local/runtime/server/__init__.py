@@ -1,0 +1,1 @@
+"""The fork server, which makes and removes sandboxes and whatever they keep on disk."""

@@ -1,0 +1,133 @@
+"""Serves one program's requests, until that program ends. Its sandboxes don't need it after."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import resource
+import signal
+import socket
+import sys
+
+from .. import linux, wire
+from ..loop import Loop
+from . import drives, snapshots, trees
+from .jobs import in_background
+from .nursery import Nursery
+from .sandboxes import Sandboxes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..loop import Task
+    from .identity import Ids
+
+
+def serve(ids: Ids) -> None:
+    if os.readlink("/proc/self") != str(os.getpid()):
+        sys.exit("/proc belongs to another pid namespace")
+    _forget_inheritance(ids)
+    requests = socket.socket(fileno=os.dup(0))
+    complaints = os.dup(2)
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in range(3):
+        os.dup2(null, descriptor)
+    os.close(null)
+    # Collections would touch, and so copy, the pages that all sandboxes share.
+    gc.freeze()
+
+    nursery = Nursery(ids)
+    if problem := nursery.prove():
+        os.write(complaints, problem.encode())
+        os._exit(1)
+    caller: list[int] = []
+    wire.receive_some(requests, 1, caller)
+    requests.send(b".")
+    os.close(complaints)
+
+    Server(requests, caller[0], ids, nursery).run()
+    os._exit(0)
+
+
+def _forget_inheritance(ids: Ids) -> None:
+    linux.set_name("sandlease-forks")
+    os.chdir("/")
+    os.umask(0o022)
+    if ids.count > 1:
+        os.setgroups([])
+    for number in set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    # A core dump may be piped to a handler on the host.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+class Server:
+    def __init__(self, requests: socket.socket, caller: int, ids: Ids, nursery: Nursery) -> None:
+        self._caller = caller
+        self._requests = requests
+        self._ids = ids
+        self._sandboxes = Sandboxes(ids, nursery)
+        self._loop = Loop()
+
+    def run(self) -> None:
+        self._requests.setblocking(False)
+        self._loop.start(self._accept())
+        self._loop.start(self._hang_up_after_caller())
+        self._loop.run()
+
+    def _hang_up_after_caller(self) -> Task:
+        # The socket alone won't tell, since a fork of the caller may hold it open.
+        yield self._caller
+        self._requests.shutdown(socket.SHUT_RD)
+
+    def _accept(self) -> Task:
+        while True:
+            yield self._requests.fileno()
+            fds: list[int] = []
+            if not wire.receive_some(self._requests, 1, fds):
+                break
+            for descriptor in fds:
+                self._loop.start(self._answer(socket.socket(fileno=descriptor)))
+        with contextlib.suppress(KeyError):
+            self._loop.cancel(self._caller)
+
+    def _answer(self, client: socket.socket) -> Task:
+        fds: list[int] = []
+        client.setblocking(False)
+        try:
+            if request := (yield from wire.receive(client, fds)):
+                yield from self._dispatch(client, request, fds)
+        except Exception as error:
+            wire.send(client, wire.failure(error))
+        finally:
+            wire.close_all(fds)
+            client.close()
+
+    def _dispatch(self, client: socket.socket, request: wire.Message, fds: list[int]) -> Task:
+        def check_wanted() -> None:
+            # Called once a folder exists. A clean-up that starts later will find it, and one
+            # that started earlier followed the caller's death or its cancellation.
+            if wire.has_hung_up(client) or wire.is_readable(self._caller):
+                raise wire.Refusal("ProviderUnavailable", "the request was withdrawn")
+
+        folder = request["folder"]
+        match request["op"]:
+            case "boot":
+                yield from self._sandboxes.boot(client, request, fds, check_wanted)
+            case "destroy":
+                yield from self._sandboxes.destroy(client, folder)
+            case "snapshot":
+                yield from snapshots.take(client, folder, request["sandbox"], check_wanted)
+            case "delete_snapshot":
+                in_background(client, lambda: snapshots.delete(folder))
+            case "create_drive":
+                drives.create(folder, self._ids, check_wanted)
+                wire.send(client, {})
+            case "remove":
+                in_background(client, lambda: trees.remove(folder))
+            case "measure":
+                in_background(client, lambda: {"bytes": trees.measure(folder)})

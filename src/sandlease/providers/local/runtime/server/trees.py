@@ -1,0 +1,176 @@
+"""Removes, measures and copies folders that a guest has written, never following a link."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+
+from .. import wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+MAX_DEPTH = 256
+_FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW
+_SMALL_ENTRIES, _SMALL_BYTES = 64, 1 << 20
+
+
+def remove(path: str) -> None:
+    for _ in _removing(path):
+        pass
+
+
+def remove_if_small(path: str) -> bool:
+    """Remove as much as is quick to remove, and say whether that was all."""
+    for count, entry in enumerate(_removing(path)):
+        if count > _SMALL_ENTRIES or entry.stat(follow_symlinks=False).st_size > _SMALL_BYTES:
+            return False
+    return True
+
+
+def _removing(path: str) -> Iterator[os.DirEntry[str]]:
+    """Yield each entry, then remove it."""
+    with contextlib.suppress(FileNotFoundError), _opened(path) as top:
+        while True:
+            yield from _emptying(top, top, 0)
+            try:
+                return os.rmdir(path)
+            except OSError as error:
+                if error.errno != errno.ENOTEMPTY:
+                    raise
+
+
+def _emptying(folder: int, top: int, depth: int) -> Iterator[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):
+                yield entry
+                if not entry.is_dir(follow_symlinks=False):
+                    os.unlink(entry.name, dir_fd=folder)
+                elif depth == 32:
+                    # Moved up for a later round, so that no depth is too deep.
+                    os.rename(entry.name, os.urandom(8).hex(), src_dir_fd=folder, dst_dir_fd=top)
+                else:
+                    with _opened(entry.name, folder) as child:
+                        yield from _emptying(child, top, depth + 1)
+                    os.rmdir(entry.name, dir_fd=folder)
+
+
+def measure(path: str) -> int:
+    """The bytes on disk, down to `MAX_DEPTH`."""
+    linked: dict[int, int] = {}
+
+    def size_of(name: str, parent: int | None, depth: int) -> int:
+        total = 0
+        with contextlib.suppress(OSError), _opened(name, parent) as folder:
+            for child in os.listdir(folder):
+                with contextlib.suppress(FileNotFoundError):
+                    status = os.lstat(child, dir_fd=folder)
+                    if stat.S_ISDIR(status.st_mode) and depth < MAX_DEPTH:
+                        total += status.st_blocks + size_of(child, folder, depth + 1)
+                    elif status.st_nlink > 1:
+                        linked[status.st_ino] = status.st_blocks
+                    else:
+                        total += status.st_blocks
+        return total
+
+    return (size_of(path, None, 0) + sum(linked.values())) * 512
+
+
+def copy(source: str, target: str) -> None:
+    """Copy with owners, modes, times, attributes, holes, hard links and overlay whiteouts."""
+    os.mkdir(target)
+    with _opened(source) as old, _opened(target) as new:
+        _Copier(new).fill(old, new, ())
+
+
+class _Copier:
+    def __init__(self, top: int) -> None:
+        self._top = top
+        self._first_names: dict[int, str] = {}
+
+    def fill(self, old: int, new: int, parents: tuple[str, ...]) -> None:
+        if len(parents) > MAX_DEPTH:
+            raise wire.Refusal(
+                "Unsupported",
+                f"a snapshot holds folders up to {MAX_DEPTH} deep: remove /{'/'.join(parents[:8])}",
+            )
+        for name in os.listdir(old):
+            status = os.lstat(name, dir_fd=old)
+            if stat.S_ISDIR(status.st_mode):
+                os.mkdir(name, dir_fd=new)
+                with _opened(name, old) as old_child, _opened(name, new) as new_child:
+                    self.fill(old_child, new_child, (*parents, name))
+            elif first := self._first_names.get(status.st_ino):
+                os.link(first, name, src_dir_fd=self._top, dst_dir_fd=new, follow_symlinks=False)
+            else:
+                (_copy_file if stat.S_ISREG(status.st_mode) else _copy_node)(name, old, new, status)
+                if status.st_nlink > 1:
+                    self._first_names[status.st_ino] = "/".join((*parents, name))
+        _copy_details(old, new, os.fstat(old))
+
+
+def _copy_file(name: str, old_parent: int, new_parent: int, status: os.stat_result) -> None:
+    old = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=old_parent)
+    new = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=new_parent)
+    if status.st_blocks * 512 >= status.st_size:
+        _copy_range(old, new, 0, status.st_size)
+    else:
+        os.ftruncate(new, status.st_size)
+        end = 0
+        while (start := _next_data(old, end)) is not None:
+            end = os.lseek(old, start, os.SEEK_HOLE)
+            _copy_range(old, new, start, end)
+    _copy_details(old, new, status)
+    os.close(old)
+    os.close(new)
+
+
+def _next_data(file: int, offset: int) -> int | None:
+    try:
+        return os.lseek(file, offset, os.SEEK_DATA)
+    except OSError as error:
+        if error.errno != errno.ENXIO:
+            raise
+        return None
+
+
+def _copy_range(old: int, new: int, start: int, end: int) -> None:
+    # Btrfs and XFS share the blocks instead of copying them.
+    while start < end and (copied := os.copy_file_range(old, new, end - start, start, start)):
+        start += copied
+
+
+def _copy_node(name: str, old: int, new: int, status: os.stat_result) -> None:
+    if stat.S_ISLNK(status.st_mode):
+        os.symlink(os.readlink(name, dir_fd=old), name, dir_fd=new)
+    else:  # a FIFO, a socket, or the 0:0 device that marks a deletion
+        os.mknod(name, stat.S_IFMT(status.st_mode), 0, dir_fd=new)
+        os.chmod(name, status.st_mode & 0o777, dir_fd=new)
+    os.chown(name, status.st_uid, status.st_gid, dir_fd=new, follow_symlinks=False)
+    os.utime(name, ns=(status.st_atime_ns, status.st_mtime_ns), dir_fd=new, follow_symlinks=False)
+
+
+def _copy_details(old: int, new: int, status: os.stat_result) -> None:
+    os.fchown(new, status.st_uid, status.st_gid)
+    os.fchmod(new, stat.S_IMODE(status.st_mode))
+    for name in os.listxattr(old):
+        # The rest are the host's security labels, or tie an upper folder to its own overlay.
+        kept = ("user.", "system.posix_acl_", "security.capability")
+        if name == "user.overlay.opaque" or (
+            name.startswith(kept) and not name.startswith("user.overlay.")
+        ):
+            os.setxattr(new, name, os.getxattr(old, name))
+    os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@contextlib.contextmanager
+def _opened(name: str, parent: int | None = None) -> Iterator[int]:
+    folder = os.open(name, _FOLDER, dir_fd=parent)
+    try:
+        yield folder
+    finally:
+        os.close(folder)

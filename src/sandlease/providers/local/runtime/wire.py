@@ -1,0 +1,125 @@
+"""Frames on a Unix socket: a kind, a length, then JSON or bytes. Descriptors may ride along.
+
+Each request has a connection of its own. A reply with an "error" names a class in
+`sandlease.errors`, and one with an "errno" is an `OSError`.
+"""
+
+from __future__ import annotations
+
+import array
+import json
+import os
+import select
+import socket
+import struct
+
+TYPE_CHECKING = False  # importing `typing` would slow every start
+if TYPE_CHECKING:
+    from collections.abc import Generator, Sequence
+    from typing import Any
+
+    Message = dict[str, Any]
+
+HEADER = struct.Struct("<cI")
+JSON, DATA = b"J", b"D"
+MAX_FRAME = 32 << 20
+MAX_DESCRIPTORS = 253
+_RIGHTS_SPACE = socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)
+_CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+
+
+class Refusal(Exception):
+    """Reaches the caller as the `sandlease.errors` class of that name."""
+
+    def __init__(self, error: str, message: str) -> None:
+        super().__init__(message)
+        self.error = error
+
+
+def failure(error: Exception) -> Message:
+    if isinstance(error, Refusal):
+        return {"error": error.error, "message": str(error)}
+    text = repr(error)
+    if isinstance(error, OSError):
+        text = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    return {"error": "ProviderUnavailable", "message": text}
+
+
+def encode(message: Message) -> bytes:
+    body = json.dumps(message).encode()
+    return HEADER.pack(JSON, len(body)) + body
+
+
+def send_some(connection: socket.socket, data: bytes | memoryview, fds: Sequence[int]) -> int:
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+    return connection.sendmsg([data], rights, socket.MSG_NOSIGNAL)
+
+
+def receive_some(connection: socket.socket, size: int, fds: list[int]) -> bytes:
+    """Read up to `size` bytes, and add the descriptors that came with them to `fds`."""
+    try:
+        data, rights, _, _ = connection.recvmsg(size, _RIGHTS_SPACE, _CLOSE_ON_EXEC)
+    except ConnectionResetError:
+        return b""
+    for _, _, packed in rights:
+        fds += array.array("i", packed)
+    return data
+
+
+def send(connection: socket.socket, message: Message, fds: Sequence[int] = ()) -> bool:
+    """Say whether it went. A peer that has left or doesn't read is never waited for."""
+    data = encode(message)
+    try:
+        if rest := data[send_some(connection, data, fds) :]:
+            connection.sendall(rest, socket.MSG_NOSIGNAL)
+    except OSError:
+        return False
+    return True
+
+
+def receive(connection: socket.socket, fds: list[int]) -> Generator[int, None, Message | None]:
+    """Read one message and no further, yielding to wait. None is the end of the stream."""
+    data, size = b"", HEADER.size
+    while len(data) < size:
+        try:
+            chunk = receive_some(connection, size - len(data), fds)
+        except BlockingIOError:
+            yield connection.fileno()
+            continue
+        if not chunk:
+            return None
+        data += chunk
+        if len(data) == HEADER.size:
+            size += HEADER.unpack(data)[1]
+    message: Message = json.loads(data[HEADER.size :].decode())
+    return message
+
+
+def wait_for(connection: socket.socket, fds: list[int]) -> Message | None:
+    """`receive`, for a process that has nothing else to do."""
+    connection.setblocking(True)
+    try:
+        next(receive(connection, fds))
+    except StopIteration as done:
+        message: Message | None = done.value
+        return message
+    raise AssertionError("a blocking socket never yields")
+
+
+def has_hung_up(connection: socket.socket) -> bool:
+    return _poll(connection.fileno(), select.POLLHUP)
+
+
+def is_readable(descriptor: int) -> bool:
+    return _poll(descriptor, select.POLLIN)
+
+
+def _poll(descriptor: int, event: int) -> bool:
+    poller = select.poll()
+    poller.register(descriptor, event)
+    return bool(poller.poll(0))
+
+
+def close_all(fds: list[int]) -> None:
+    while fds:
+        os.close(fds.pop())

@@ -1,0 +1,132 @@
+"""What a guest has besides an image: made-up files, mount points, and with no image, host tools."""
+
+import glob
+import json
+import os
+import stat
+import sys
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from sandlease.providers.local.channel import Message
+
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+_SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store")
+# What the system's programs need of /etc, and what says nothing about the machine or its users.
+_SHARED_SETTINGS = (
+    *("alternatives", "ld.so.cache", "ssl/certs", "pki/ca-trust", "pki/tls/certs", "java-*"),
+    *("ca-certificates/extracted", "crypto-policies", "fonts"),
+)
+_COPIED_SETTINGS = (
+    *("os-release", "debian_version", "protocols", "services", "mime.types"),
+    *("ssl/cert.pem", "pki/tls/cert.pem", "ld-musl-*"),
+)
+_PYTHON_PARTS = ("bin", "lib", "lib64", "include", "ssl", "pyvenv.cfg")
+_PYTHON_SHIMS = "/opt/sandlease/bin"
+
+_FOR_EVERY_GUEST = {
+    "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost ip6-localhost ip6-loopback\n",
+    "/etc/hostname": "sandbox\n",
+    "/etc/resolv.conf": "",
+}
+_WITHOUT_AN_IMAGE = {
+    "/etc/passwd": (
+        "root:x:0:0:root:/root:/bin/sh\n"
+        "user:x:1000:1000::/home/user:/bin/sh\n"
+        "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin\n"
+    ),
+    "/etc/group": "root:x:0:\nuser:x:1000:\nnogroup:x:65534:\n",
+    "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+}
+
+
+class Skeleton:
+    """An overlay layer, which the fork server builds once, and the host paths to mount on it."""
+
+    def __init__(self, with_host_tools: bool) -> None:
+        self.binds: list[str] = []
+        self.env = {"PATH": SYSTEM_PATH}
+        self._entries: dict[str, Message] = {}
+        for folder in ("/dev", "/proc", "/sys", "/run/sandlease"):
+            self._add(folder)
+        for path, text in _FOR_EVERY_GUEST.items():
+            self._add(path, text=text)
+        if with_host_tools:
+            self._add_system()
+            self._add_python()
+
+    def describe(self, cache: Path) -> Message:
+        entries = list(self._entries.values())
+        text = json.dumps([os.geteuid(), entries]).encode()
+        name = f"skeleton-{zlib.crc32(text):08x}{zlib.adler32(text):08x}"
+        return {"path": str(cache / name), "entries": entries}
+
+    def _add(self, path: str, **details: object) -> None:
+        for parent in map(str, reversed(PurePosixPath(path).parents[:-1])):
+            self._entries.setdefault(parent, {"path": parent})
+        self._entries.setdefault(path, {"path": path, **details})
+
+    def _is_provided(self, path: str) -> bool:
+        """Whether the guest already has the host's own file there."""
+        links = [entry["path"] for entry in self._entries.values() if "link" in entry]
+        return any(PurePosixPath(path).is_relative_to(each) for each in (*self.binds, *links))
+
+    def _share(self, path: str) -> None:
+        if not os.path.exists(path) or self._is_provided(path):
+            return
+        if os.path.islink(path) and self._is_provided(os.path.realpath(path)):
+            self._add(path, link=os.path.realpath(path))
+            return
+        self.binds.append(path)
+        if os.path.isdir(path):
+            self._add(path)
+        else:
+            self._add(path, text="")
+
+    def _add_system(self) -> None:
+        for path, text in _WITHOUT_AN_IMAGE.items():
+            self._add(path, text=text)
+        for folder in ("/tmp", "/var/tmp"):
+            self._add(folder, mode=0o1777)
+        self._add("/root")
+        self._add("/workspace")
+        self._add("/home/user", owner=1000)
+        self._add("/etc/mtab", link="/proc/self/mounts")
+        for path in (*_SYSTEM_FOLDERS, *_in_etc(_SHARED_SETTINGS)):
+            self._share(path)
+        for path in _in_etc(_COPIED_SETTINGS):
+            status = os.stat(path)
+            if stat.S_ISREG(status.st_mode) and status.st_mode & stat.S_IROTH:
+                self._add(path, copy=path, changed=status.st_mtime_ns)
+        self.env["LANG"] = "C.UTF-8"
+
+    def _add_python(self) -> None:
+        """The interpreter and its packages, and nothing else from the folders around them."""
+        real = os.path.realpath(sys.executable)
+        for prefix in (os.path.realpath(sys.base_prefix), sys.base_prefix, sys.prefix):
+            for part in _PYTHON_PARTS:
+                self._share(os.path.join(prefix, part))
+        self._share(real)
+        # A virtual environment may reach its interpreter through links that lie elsewhere.
+        step = sys.executable
+        for _ in range(16):
+            if not self._is_provided(step):
+                self._add(step, link=real)
+            if not os.path.islink(step):
+                break
+            step = os.path.normpath(os.path.join(os.path.dirname(step), os.readlink(step)))
+
+        folder = os.path.dirname(sys.executable)
+        python3 = os.path.join(folder, "python3")
+        if os.path.realpath(python3) != real or not self._is_provided(python3):
+            folder = _PYTHON_SHIMS
+            for name in ("python", "python3"):
+                self._add(f"{folder}/{name}", link=real)
+        self.env["PATH"] = ":".join(dict.fromkeys([folder, *SYSTEM_PATH.split(":")]))
+
+
+def _in_etc(patterns: tuple[str, ...]) -> Iterator[str]:
+    for pattern in patterns:
+        yield from filter(os.path.exists, sorted(glob.glob(f"/etc/{pattern}")))

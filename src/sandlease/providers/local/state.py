@@ -1,0 +1,86 @@
+"""How a sandbox is doing: from its init while that lives, and from its folder after."""
+
+import asyncio
+import contextlib
+import errno
+import fcntl
+import os
+import socket
+from collections.abc import AsyncGenerator
+
+import anyio
+from anyio import to_thread
+
+from sandlease.contract import Fault, State
+from sandlease.errors import ProviderUnavailable, SandboxGone
+from sandlease.providers.local.channel import Channel, ask_init
+from sandlease.providers.local.runtime import layout
+
+_PATIENCE = 30.0
+
+
+def exists(path: str) -> bool:
+    """As quick as the lookup that any `connect` makes, so not worth a thread."""
+    try:
+        os.close(os.open(path, getattr(os, "O_PATH", os.O_RDONLY)))
+    except FileNotFoundError:
+        return False
+    return True
+
+
+async def inspect(folder: str) -> State | None:
+    if not exists(folder):
+        return None
+    try:
+        with anyio.fail_after(_PATIENCE):
+            state = await ask_init(folder, {"op": "state"})
+    except SandboxGone:
+        return await to_thread.run_sync(_without_init, folder)
+    except TimeoutError:
+        raise ProviderUnavailable("the sandbox's init is alive, but doesn't answer") from None
+    faults = tuple(Fault(**fault) for fault in state["faults"])
+    return State("paused" if state["paused"] else "running", faults=faults)
+
+
+def _without_init(folder: str) -> State | None:
+    try:
+        opened = os.open(folder, os.O_DIRECTORY)
+    except FileNotFoundError:
+        return None
+    try:
+        fcntl.flock(opened, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        record, listened = layout.read(folder), exists(f"{folder}/{layout.CONTROL}")
+        if not listened:
+            return State("deleting" if record else "starting") if exists(folder) else None
+        if _is_listening(opened):  # it has restarted since we asked
+            return State("starting")
+    except BlockingIOError:
+        return State("starting" if exists(f"{folder}/{layout.CONTROL}") else "deleting")
+    finally:
+        os.close(opened)
+    if record and record["boot"] != layout.boot_id():
+        return State("stopped")
+    boot = record and f"init-{record['pid']}-{record['started']}"
+    return State("dead", Fault("VM_EXITED", "the sandbox's init process ended", boot))
+
+
+def _is_listening(folder: int) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        refused = probe.connect_ex(f"/proc/self/fd/{folder}/{layout.CONTROL}")
+    return refused not in (errno.ECONNREFUSED, errno.ENOENT)
+
+
+async def watch(folder: str) -> AsyncGenerator[None]:
+    pause = 0.01
+    while True:
+        with contextlib.suppress(SandboxGone), await Channel.to_init(folder) as channel:
+            await channel.ask({"op": "watch"})
+            pause = 0.01
+            yield
+            while await channel.receive() is not None:
+                yield
+        # Nothing announces a restart or a removal, so look for one, less and less often.
+        yield
+        await asyncio.sleep(pause)
+        pause = min(pause * 4, 15)
