@@ -113,7 +113,7 @@ def _spawn(*arguments: object) -> socket.socket:
             os.close(myself)
             # It forks at once, so it is no child of ours. Its stderr ends when it is ready.
             complaint = subprocess.run(
-                [sys.executable, "-I", "-S", "-X", "utf8", _LAUNCHER, *map(str, arguments)],
+                [sys.executable, "-I", "-S", "-X", "utf8", *map(str, (_LAUNCHER, *arguments))],
                 stdin=theirs,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,

@@ -55,7 +55,7 @@ class Planner:
             raise ProviderUnavailable(f"{cache} can't be written: {error.strerror}") from None
         self._skeletons = {tools: Skeleton(with_host_tools=tools) for tools in (False, True)}
         self._described = {tools: each.describe(cache) for tools, each in self._skeletons.items()}
-        self.host_tools_id = os.path.basename(self._described[True]["path"])
+        self.host_tools_id: str = os.path.basename(self._described[True]["path"])
         """Changes with the Python in use and with the system's release."""
 
     def plan(

@@ -60,7 +60,7 @@ def _without_init(folder: str) -> State | None:
         os.close(opened)
     if record and record["boot"] != layout.boot_id():
         return State("stopped")
-    boot = record and f"init-{record['pid']}-{record['started']}"
+    boot = f"init-{record['pid']}-{record['started']}" if record else None
     return State("dead", Fault("VM_EXITED", "the sandbox's init process ended", boot))
 
 

@@ -32,7 +32,7 @@ def perform(client: socket.socket, request: wire.Message) -> bool:
         _CALLS[request["call"]](client, request["path"], *request["arguments"])
     except OSError as error:
         wire.send(client, {"errno": error.errno or errno.EIO})
-    except (tarfile.TarError, ValueError, KeyError, RecursionError) as error:
+    except Exception as error:  # a broken tar, a NUL in a path, a tree that is too deep
         wire.send(client, {"errno": errno.EINVAL, "reason": f"{error}"[:200]})
     else:
         return wire.send(client, {"done": True})
@@ -140,9 +140,9 @@ def _rename(client: socket.socket, path: str, new_path: str) -> None:
 
 
 class _Tar(tarfile.TarFile):
-    extraction_filter = staticmethod(lambda entry, _: entry)  # type: ignore[assignment]
+    extraction_filter = staticmethod(lambda entry, _: entry)
 
-    def chown(self, *_: object) -> None:  # type: ignore[override]
+    def chown(self, *_: object, **__: object) -> None:
         """Whoever extracts owns it all."""
 
 

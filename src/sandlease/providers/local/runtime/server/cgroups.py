@@ -87,7 +87,7 @@ def _is_v2(path: str) -> bool:
 
 def _own_cgroups() -> dict[str, str]:
     """This process's folder for each controller of version 1, and under "" for version 2."""
-    member_of = {}
+    member_of: dict[str, str] = {}
     for line in layout.read_text("/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         member_of |= dict.fromkeys(controllers.split(","), path)
