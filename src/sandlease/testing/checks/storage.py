@@ -1,0 +1,76 @@
+"""Mounts, drives and snapshots."""
+
+import contextlib
+import secrets
+from pathlib import Path
+
+from sandlease import Drive, Sandbox, Snapshot
+from sandlease.contract import Capability, Provider
+from sandlease.testing.guest import sh
+from sandlease.testing.harness import Harness, Options, offers, offers_option
+
+
+class StorageChecks(Harness):
+    def test_mounts_are_read_only_unless_asked(self, options: Options, tmp_path: Path) -> None:
+        for name in ("in", "out"):
+            (tmp_path / name).mkdir()
+            (tmp_path / name).chmod(0o777)
+        (tmp_path / "in/file").write_text("from the host")
+        mounts = [f"{tmp_path}/in:/mnt/in", f"{tmp_path}/out:/mnt/out:rw"]
+        if not offers_option(options, Capability.MOUNTS, mounts=mounts):
+            return
+        with Sandbox.ephemeral(**options, mounts=mounts) as box:
+            assert box.run("echo no >/mnt/in/new").exit_code != 0
+            sh(box, "cp /mnt/in/file /mnt/out/copy")
+        assert [path.name for path in (tmp_path / "in").iterdir()] == ["file"]
+        assert (tmp_path / "out/copy").read_text() == "from the host"
+
+    def test_a_drive_outlives_its_sandboxes(self, provider: Provider, options: Options) -> None:
+        name = f"conformance-{secrets.token_hex(4)}"
+        if not offers(provider, Capability.DRIVES, lambda: Drive.create(name, provider=provider)):
+            return
+        drive = Drive.create(name, provider=provider)
+        try:
+            with Sandbox.ephemeral(**options, drives=[f"{name}:/mnt/data"]) as writer:
+                assert writer.files.list("/mnt/data") == []
+                writer.files.write("/mnt/data/file", "kept")
+            with Sandbox.ephemeral(**options, drives=[f"{name}:/mnt/data:ro"]) as reader:
+                assert reader.run("echo no >/mnt/data/file").exit_code != 0
+                assert sh(reader, "cat /mnt/data/file") == "kept"
+        finally:
+            drive.delete()
+
+    def test_a_snapshot_keeps_every_kind_of_file_and_outlives_its_source(
+        self, provider: Provider, box: Sandbox, options: Options
+    ) -> None:
+        name = f"conformance-{secrets.token_hex(4)}"
+        if not offers(provider, Capability.SNAPSHOTS, lambda: box.snapshot(name)):
+            return
+        with contextlib.ExitStack() as afterwards:
+            with Sandbox.ephemeral(**{**options, "env": {"TOKEN": "not for saving"}}) as source:
+                sh(
+                    source,
+                    "echo saved >file && chmod 750 file && ln file hard && mkfifo fifo && "
+                    "ln -s /no/such/file broken && ln -s /bin/sh absolute",
+                )
+                source.snapshot(name)
+                afterwards.callback(Snapshot.delete, name)
+                sh(source, "echo too late >file")
+
+            restored: Options = options | {
+                "image": None,
+                "snapshot": name,
+                "workdir": source.workdir,
+            }
+            with Sandbox.ephemeral(**restored) as copy:
+                script = """
+                    cat file; stat -c %a file; readlink broken; readlink absolute
+                    [ hard -ef file ] && [ -p fifo ] && echo "${TOKEN-no token}"
+                """
+                assert sh(copy, script).splitlines() == [
+                    "saved",
+                    "750",
+                    "/no/such/file",
+                    "/bin/sh",
+                    "no token",
+                ]

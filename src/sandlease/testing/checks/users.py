@@ -1,0 +1,45 @@
+"""Commands and files with the rights of another user."""
+
+import secrets
+from pathlib import Path
+
+import pytest
+
+from sandlease import Sandbox
+from sandlease.contract import Capability, Provider
+from sandlease.errors import Unsupported
+from sandlease.testing.guest import sh
+from sandlease.testing.harness import Harness, Options, offers, offers_option
+
+
+class UserChecks(Harness):
+    def test_each_user_has_only_its_own_rights(self, provider: Provider, box: Sandbox) -> None:
+        if not offers(provider, Capability.USER, lambda: box.run("id", user=self.other_user)):
+            return
+        private = f"/tmp/{secrets.token_hex(4)}"
+        assert sh(box, 'mkdir -m 700 "$1"; : >"$1/file"; id -u', private, user="root") == "0"
+        assert sh(box, "id -u", user=self.other_user) != "0"
+        assert box.run(["cat", f"{private}/file"], user=self.other_user).exit_code == 1
+        with pytest.raises(PermissionError):
+            box.files.as_user(self.other_user).read_bytes(f"{private}/file")
+        with pytest.raises(PermissionError):
+            box.files.as_user(self.other_user).write(f"{private}/file", "text")
+        assert box.files.as_user("root").read_bytes(f"{private}/file") == b""
+        with pytest.raises(Unsupported, match="no-such-user"):
+            box.run(["true"], user="no-such-user")
+
+    def test_a_sandboxs_user_owns_its_workdir_and_its_uploads(
+        self, options: Options, tmp_path: Path
+    ) -> None:
+        if not offers_option(options, Capability.USER, user=self.other_user):
+            return
+        (tmp_path / "bin").mkdir()
+        (tmp_path / "bin/tool").write_text("#!/bin/sh\nid -u\n")
+        (tmp_path / "bin/tool").chmod(0o700)
+        with Sandbox.ephemeral(**{**options, "user": self.other_user}) as box:
+            box.files.upload(tmp_path / "bin/tool", "new/nested/tool")
+            box.files.upload(tmp_path, "new/whole/tree")
+            uid = sh(box, "new/nested/tool")
+            assert uid == sh(box, "new/whole/tree/bin/tool") != "0"
+            assert box.files.stat("new/whole").uid == int(uid)
+            assert sh(box, "rm -r new && echo removed") == "removed"
