@@ -43,8 +43,8 @@ async def remove(cache: Cache, name_or_id: str) -> ImageInfo:
         info = _info(cache, image, _sources(cache).get(image.id, []))
         if name and len(info.names) > 1:
             (cache.aliases / name.key).unlink()
-        else:
-            cache.retire(image.id, work)
+            return _info(cache, image, [name])
+        cache.retire(image.id, work)
         return info
 
     return await _collect(cache, retire)
