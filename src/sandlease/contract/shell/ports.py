@@ -42,7 +42,8 @@ while data:
     data = server.recv(65536)
 """
 _BASH = 'exec 3<>"/dev/tcp/127.0.0.1/$1" || exit 1; printf +; cat <&0 >&3 & cat <&3; kill $!'
-# nc doesn't say when it has connected, so the kernel's table is asked for a listener first.
+# nc doesn't say when it has connected, so the kernel's table is asked for a listener first. gVisor
+# may leave that table empty, and then a trial connection must do.
 _DIAL = r"""
 has() { command -v "$1" >/dev/null; }
 has perl && perl -MSocket -e 1 && exec perl -e "$2" "$1"
@@ -52,6 +53,7 @@ has nc || exit 127
 listens() { grep -Eqs " ($1):$(printf %04X "$2") 0+:0000 0A " /proc/net/tcp /proc/net/tcp6; }
 listens '0+|0+(FFFF0000)?0100007F|0100007F' "$1" && printf + && exec nc 127.0.0.1 "$1"
 listens '0+01000000' "$1" && printf + && exec nc ::1 "$1"
+! grep -qs : /proc/net/tcp && nc 127.0.0.1 "$1" -e true && printf + && exec nc 127.0.0.1 "$1"
 """
 
 

@@ -67,7 +67,7 @@ class SupervisedProcess(Process):
         self,
         raw: Exec,
         tag: scripts.Tag,
-        run_script: Callable[..., Awaitable[int]],
+        run_script: Callable[..., Awaitable[bool]],
         *,
         on_terminal: bool,
         boot: str | None,
@@ -146,7 +146,7 @@ class SupervisedProcess(Process):
     async def _end_without_mark(self, ending: Exit) -> None:
         """A terminal has no supervisor. Any other was killed, perhaps with its whole sandbox."""
         code = ending.code if self._on_terminal else _KILLED
-        if code == _KILLED and await self._run_script(":") != 0:
+        if code == _KILLED and not await self._run_script(":"):
             raise SandboxGone("the sandbox died under the command")
         self._release()
         self._end(Exit(code, ending.faults))
@@ -180,8 +180,10 @@ class SupervisedProcess(Process):
     async def kill(self) -> None:
         # Once the command has ended, its pid may be another's.
         leader = "none" if self._exit else str(self._pid)
-        if code := await self._run_script(scripts.KILL, str(self._tag.number), leader):
-            raise ProviderUnavailable(f"the sandbox couldn't kill the command (exit code {code})")
+        if not await self._run_script(scripts.KILL, str(self._tag.number), leader):
+            raise ProviderUnavailable(
+                "the sandbox has no room for the process that kills a command"
+            )
 
     async def resize(self, terminal: Terminal) -> None:
         if not self._exit:

@@ -17,7 +17,7 @@ import re
 import secrets
 import shlex
 
-from sandlease.contract.process import Command
+from sandlease.contract.process import Command, Terminal
 from sandlease.errors import InvalidArgument
 
 SUPERVISOR_PROCESSES = 7
@@ -90,12 +90,11 @@ while [ $more ]; do
         fi
     done
 done 2>/dev/null
-kill -KILL $found 2>/dev/null
-exit 0
+kill -KILL $found 2>/dev/null || :
 """
 
 # A guest without setsid gives the command no group of its own.
-SIGNAL = 'kill -"$1" -"$2" 2>/dev/null || kill -"$1" "$2" 2>/dev/null; exit 0'
+SIGNAL = 'kill -"$1" -"$2" 2>/dev/null || kill -"$1" "$2" 2>/dev/null || :'
 
 _EXPORT_ARGUMENTS = 'while [ "$1" != -- ]; do export "$1"; shift; done; shift; exec "$@"'
 
@@ -151,7 +150,7 @@ def _launcher(command: Command, tag: Tag) -> str:
     plain = {name: value for name, value in command.env.items() if name not in odd}
     no_folder = f"can't enter the working directory {command.cwd}"
     lines = [
-        "" if command.terminal else "exec 2>&1 >&4 4>&-",
+        _sized(command.terminal) if command.terminal else "exec 2>&1 >&4 4>&-",
         f"ulimit -S -m {tag.kibibytes} 2>/dev/null",
         f"export SANDLEASE_COMMAND='{tag.number}'",
         f"printf '{tag.mark_for_printf} %d 0\\n' $$",
@@ -165,6 +164,11 @@ def _launcher(command: Command, tag: Tag) -> str:
     if plain:
         lines.append(f"export {_pairs(plain)}")
     return "\n".join([*lines, 'exec "$@"'])
+
+
+def _sized(terminal: Terminal) -> str:
+    """An engine sizes a terminal only after the program has started, and perhaps asked."""
+    return f"({HELPER_ENVIRONMENT}; stty rows {terminal.rows} cols {terminal.columns}) 2>/dev/null"
 
 
 def _pairs(env: dict[str, str]) -> str:

@@ -31,13 +31,16 @@ class Shell:
     """For an engine that drops unread output once a program has exited: the most it can drop."""
     boot: str | None = None
     """Names this boot of the guest, so that a fault seen twice is recorded once."""
+    last_resort: Callable[..., Awaitable[None]] | None = None
+    """Has a shell that already runs in the guest run `(script, *arguments)`, which is how a command
+    is killed when it has left no room for an exec."""
 
     async def start(self, command: Command) -> Process:
         tag = scripts.Tag()
         raw = await self.open_exec(
             scripts.supervised(command, tag, passes_env=self.passes_env, padding=self.padding)
         )
-        control = functools.partial(self.control, user=command.user)
+        control = functools.partial(self._control, user=command.user)
         on_terminal = command.terminal is not None
         process = SupervisedProcess(raw, tag, control, on_terminal=on_terminal, boot=self.boot)
         try:
@@ -65,11 +68,18 @@ class Shell:
         kills = int(answer.stdout_bytes[:9]) if answer.stdout_bytes.isdigit() else 0
         return (out_of_memory(self.boot, kills),) if kills else ()
 
-    async def control(self, script: str, *arguments: str, user: str | None) -> int:
-        """Run builtins that signal or kill, in one bare process, and return the exit code."""
-        argv = (scripts.SH, "-c", script, "sh", *arguments)
-        raw = await self.open_exec(Command(argv=argv, cwd="/", user=user))
-        async with contextlib.aclosing(raw):
+    async def _control(self, script: str, *arguments: str, user: str | None) -> bool:
+        """Run builtins in one bare process, and return whether they ran."""
+        command = Command(argv=(scripts.SH, "-c", script, "sh", *arguments), cwd="/", user=user)
+        if await self._succeeds(command):
+            return True
+        if not (self.last_resort and arguments):
+            return False
+        await self.last_resort(script, *arguments)
+        return True
+
+    async def _succeeds(self, command: Command) -> bool:
+        async with contextlib.aclosing(await self.open_exec(command)) as raw:
             while not isinstance(event := await raw.receive(), Exit):
                 pass
-            return event.code
+            return event.code == 0

@@ -1,0 +1,101 @@
+"""Brings a container up, and puts the engine's refusals into our own words."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+import anyio
+
+from sandlease.contract import Command, Process, Ref, Spec
+from sandlease.errors import ImageRefused, ProviderUnavailable, QuotaExceeded, Unsupported
+from sandlease.providers.docker import names
+from sandlease.providers.docker.container import ROOT, Container
+from sandlease.providers.docker.engine import Engine, EngineError, Json
+
+# gVisor's kernel has always claimed this build date.
+_GVISOR = re.compile(r"Sun Jan 10 15:06:54 PST 2016|gvisor", re.IGNORECASE)
+_NO_SHELL = re.compile(r"/bin/sh.*(no such file|not found|permission denied)", re.IGNORECASE)
+_NO_USER = re.compile(r"unable to find (user|group)|no matching entries in|uids and gids must be")
+
+_KERNEL = 'read -r kernel </proc/version; echo "$kernel"'
+_WHO_IF_LOCKED_OUT = '[ -w "$1" ] || echo "$(id -u):$(id -g)"'
+_OPEN_NEW_DRIVES = 'for drive; do [ "$(stat -c %a "$drive")" != 755 ] || chmod 777 "$drive"; done'
+
+
+async def create(engine: Engine, ref: Ref, config: Json) -> str:
+    try:
+        # If the request were dropped, the container could turn up after its clean-up.
+        with anyio.CancelScope(shield=True):
+            query = {"name": names.name(ref)}
+            made = await engine.call("POST", "/containers/create", params=query, json=config)
+    except EngineError as error:
+        raise _reworded(error) from None
+    return str(made["Id"])
+
+
+async def start(container: Container) -> None:
+    try:
+        await container.post("start")
+    except EngineError as error:
+        raise _reworded(error) from None
+    await container.refresh()
+
+
+async def furnish(container: Container, spec: Spec) -> None:
+    """Check and do what only the guest can. A plain sandbox of root's needs none of it."""
+    shell, config = container.shell, container.details["Config"]
+    if spec.isolation == "gvisor":
+        kernel = (await shell.run(_KERNEL, user=ROOT)).stdout.strip()
+        if not _GVISOR.search(kernel):
+            raise Unsupported(
+                f'isolation="gvisor" was asked, but the container runs on {kernel!r:.60}: '
+                "check that the setting gvisor_runtime names gVisor's runtime"
+            )
+    if drives := [drive.target for drive in spec.drives if not (drive.read_only or drive.subpath)]:
+        await shell.run(_OPEN_NEW_DRIVES, *drives, user=ROOT)
+
+    user, workdir = spec.user or config["Labels"][names.IMAGE_USER], config["WorkingDir"]
+    if user in ("", "0", ROOT, "root"):
+        return
+    with _unknown_user_refused(user):
+        owner = (await shell.run(_WHO_IF_LOCKED_OUT, workdir, user=user)).stdout.strip()
+    shared = [mount.target for mount in spec.mounts] + [drive.target for drive in spec.drives]
+    if owner and not any(map(PurePosixPath(workdir).is_relative_to, shared)):
+        await shell.run('chown "$1" "$2" && chmod u+rwx "$2"', owner, workdir, user=ROOT)
+
+
+async def start_command(container: Container, command: Command) -> Process:
+    with _unknown_user_refused(command.user):
+        try:
+            return await container.shell.start(command)
+        except ProviderUnavailable as error:
+            if "paused" not in str(error):
+                raise
+        # It was paused just as the exec began. This time the engine says so, or it is over.
+        return await container.shell.start(command)
+
+
+@contextlib.contextmanager
+def _unknown_user_refused(user: str | None) -> Iterator[None]:
+    try:
+        yield
+    except ProviderUnavailable as error:
+        if not _NO_USER.search(str(error)):
+            raise
+        raise Unsupported(
+            f"the image has no user or group {user!r}: add it, or give a numeric id"
+        ) from None
+
+
+def _reworded(error: EngineError) -> Exception:
+    if _NO_SHELL.search(str(error)):
+        return ImageRefused(
+            "the image has no /bin/sh, which the docker provider needs to supervise commands: "
+            "add one (BusyBox will do), or use the local provider"
+        )
+    if "no space left" in str(error):
+        return QuotaExceeded("the engine's disk is full: see `docker system df`")
+    if error.status == 400:
+        return Unsupported(f"the engine refused the container: {error}")
+    return error

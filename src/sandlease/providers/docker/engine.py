@@ -1,0 +1,222 @@
+"""The Engine API over HTTP. Every failure leaves here as one of our own errors."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import ssl
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import anyio.to_thread
+
+from sandlease.errors import CredentialsRejected, ProviderUnavailable, Unsupported
+from sandlease.providers.docker.endpoint import Endpoint
+
+if TYPE_CHECKING:
+    import httpx
+
+Json = dict[str, Any]
+
+_OLDEST_API = (1, 41)
+_NEWEST_API = (1, 47)
+_PATIENCE = 60.0
+
+log = logging.getLogger("sandlease.docker")
+
+
+class EngineError(ProviderUnavailable):
+    """The engine answered, and refused."""
+
+    def __init__(self, message: str, status: int = 500) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Engine:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.version = _OLDEST_API
+        self.is_podman = False
+        self.execs: dict[str, set[httpx.Response]] = {}
+        """The connections of this process's running execs, by container."""
+        self._client: httpx.AsyncClient | None = None
+        self._connecting = anyio.Lock()
+        self._info: Json | None = None
+
+    async def call(self, method: str, path: str, **options: Any) -> Any:
+        """Return the answer's JSON, if it has any. `options` are those of httpx."""
+        async with self.stream(method, path, **options) as response:
+            body = await response.aread()
+        try:
+            return json.loads(body) if body.strip() else None
+        except ValueError:
+            raise self._no_engine() from None
+
+    async def find(self, path: str, **options: Any) -> Any:
+        """GET something, or return None if the engine itself says that it doesn't exist."""
+        try:
+            return await self.call("GET", path, **options)
+        except EngineError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    async def remove(self, path: str, **params: Any) -> None:
+        try:
+            await self.call("DELETE", path, params=params)
+        except EngineError as error:
+            if error.status != 404:
+                raise
+
+    async def info(self, *, fresh: bool = False) -> Json:
+        if fresh or self._info is None:
+            self._info = await self.call("GET", "/info")
+        return self._info or {}
+
+    async def follow(self, path: str, **options: Any) -> list[str]:
+        """POST a long job and return the text that it printed. Its errors come with status 200."""
+        printed: list[str] = []
+        async with self.stream("POST", path, timeout=None, **options) as response:
+            async for line in response.aiter_lines():
+                log.debug("%s", line)
+                with contextlib.suppress(ValueError):
+                    message = json.loads(line)
+                    printed = [*printed[-20:], message.get("stream", "")]
+                    if error := message.get("error"):
+                        raise EngineError(f"{''.join(printed)[-1000:]}{error}".strip())
+        return printed
+
+    @contextlib.asynccontextmanager
+    async def stream(self, method: str, path: str, **options: Any) -> AsyncIterator[httpx.Response]:
+        response = await self.open(method, path, **options)
+        try:
+            with self.outages():
+                yield response
+        finally:
+            with anyio.CancelScope(shield=True):
+                await response.aclose()
+
+    async def open(self, method: str, path: str, **options: Any) -> httpx.Response:
+        """Return a successful response whose body is unread. The caller closes it."""
+        client = self._client or await self._connect()
+        url = "/v{}.{}{}".format(*self.version, path)
+        with self.outages():
+            response = await client.send(client.build_request(method, url, **options), stream=True)
+            if response.is_error:
+                await response.aread()
+                raise self._refusal(response)
+        return response
+
+    @contextlib.contextmanager
+    def outages(self) -> Iterator[None]:
+        import httpx
+
+        try:
+            yield
+        except httpx.TransportError as error:
+            reason = str(error) or type(error).__name__
+            denied = "permission denied" in reason.lower()
+            fix = "join the group that owns its socket" if denied else "is it running?"
+            raise ProviderUnavailable(
+                f"the engine at {self.endpoint.url} can't be reached ({reason}): {fix}"
+            ) from error
+
+    async def aclose(self) -> None:
+        client, self._client = self._client, None
+        if client:
+            await client.aclose()
+
+    async def _connect(self) -> httpx.AsyncClient:
+        async with self._connecting:
+            if self._client:
+                return self._client
+            client = await anyio.to_thread.run_sync(_make_client, self.endpoint)
+            try:
+                with self.outages():
+                    self._agree_on_version(await client.get("/_ping"))
+            except BaseException:
+                with anyio.CancelScope(shield=True):
+                    await client.aclose()
+                raise
+            self._client = client
+            return client
+
+    def _agree_on_version(self, pong: httpx.Response) -> None:
+        try:
+            major, minor = map(int, pong.headers["Api-Version"].split("."))
+        except (KeyError, ValueError):
+            raise self._no_engine() from None
+        if (major, minor) < _OLDEST_API:
+            raise Unsupported(
+                f"the engine speaks API {major}.{minor}: upgrade to Docker 20.10 or Podman 4"
+            )
+        self.version = min((major, minor), _NEWEST_API)
+        self.is_podman = "Libpod-Api-Version" in pong.headers
+
+    def _refusal(self, response: httpx.Response) -> ProviderUnavailable:
+        if response.request.method == "HEAD":
+            return EngineError(response.reason_phrase, response.status_code)
+        try:
+            message = str(response.json()["message"]).strip()
+        except (ValueError, KeyError, TypeError):
+            # Something in between answered, so even a 404 proves nothing.
+            kind = CredentialsRejected if response.status_code == 401 else ProviderUnavailable
+            return kind(
+                f"{self.endpoint.url} answered {response.status_code}: {response.text:.200}"
+            )
+        # Podman says this with a 500 when the container went in the middle of the request.
+        gone = message.endswith(": no such container")
+        return EngineError(message, 404 if gone else response.status_code)
+
+    def _no_engine(self) -> ProviderUnavailable:
+        return ProviderUnavailable(
+            f"what answers at {self.endpoint.url} isn't the Docker Engine API. "
+            "If it expects TLS, set DOCKER_TLS_VERIFY=1"
+        )
+
+
+def filters(**wanted: list[str]) -> dict[str, str]:
+    return {"filters": json.dumps(wanted)}
+
+
+def _make_client(endpoint: Endpoint) -> httpx.AsyncClient:
+    import httpx
+
+    if endpoint.socket:
+        base = "http://engine"
+    else:
+        base = endpoint.url.replace("tcp", "https" if endpoint.certificates else "http", 1)
+    transport = httpx.AsyncHTTPTransport(
+        uds=endpoint.socket,
+        verify=_tls(endpoint),
+        # Each running command holds a connection.
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=16),
+    )
+    return httpx.AsyncClient(transport=transport, base_url=base, timeout=_PATIENCE, trust_env=False)
+
+
+def _tls(endpoint: Endpoint) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if not endpoint.certificates:
+        return context
+    authority, certificate, key = (
+        Path(endpoint.certificates, f"{name}.pem") for name in ("ca", "cert", "key")
+    )
+    try:
+        if not endpoint.verify:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        elif authority.exists():
+            context.load_verify_locations(authority)
+        else:
+            context.load_default_certs()
+        if certificate.exists():
+            context.load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise CredentialsRejected(
+            f"the TLS files in {endpoint.certificates} can't be used: {error}"
+        ) from error
+    return context

@@ -1,0 +1,181 @@
+"""The process that carries one container's connections to its proxy. It ends with either.
+
+A listener in the guest gives each connection a pair of FIFOs and announces it, and the gateway then
+opens an exec on that pair. Nothing but the Engine API is used, so the engine may be anywhere.
+"""
+
+import asyncio
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import anyio
+import msgspec
+from anyio.abc import ByteStream
+
+from sandlease.contract import Command, Exit
+from sandlease.contract.shell import Exec
+from sandlease.contract.shell.scripts import HELPER_ENVIRONMENT, SH
+from sandlease.errors import SandleaseError
+from sandlease.host.sockets import socket_address
+from sandlease.network import GUEST_ADDRESS
+from sandlease.providers.docker.blueprint import RUN_FOLDER
+from sandlease.providers.docker.container import ROOT
+from sandlease.providers.docker.endpoint import Endpoint
+from sandlease.providers.docker.engine import Engine
+from sandlease.providers.docker.exec import open_exec
+from sandlease.providers.docker.network import NO_LISTENER, PROXY_SOCKET, READY
+
+MAX_CONNECTIONS = 256
+
+_START_SECONDS = 60
+_QUIET_SECONDS = 0.5
+
+# Each listener runs the handler with a connection as its stdin and stdout, and 5 as our stdout.
+# BusyBox's cat would splice from the socket, and keep the FIFO locked while it waits.
+_HANDLER = """
+rm -f $$.up $$.down; mkfifo -m 600 $$.up $$.down || exit
+echo $$ >&5
+exec 3<&0
+dd bs=65536 <&3 >$$.up 2>/dev/null &
+cat $$.down
+kill $!
+exec rm -f $$.up $$.down
+"""
+_PERL = r"""
+use Socket;
+my ($port, $handler) = @ARGV;
+$SIG{CHLD} = "IGNORE";
+socket(S, AF_INET, SOCK_STREAM, 0) && setsockopt(S, SOL_SOCKET, SO_REUSEADDR, 1)
+    && bind(S, pack_sockaddr_in($port, INADDR_LOOPBACK)) && listen(S, 1024) or exit 1;
+syswrite STDOUT, "0\n";
+for (;; close C) {
+    accept(C, S) && (fork // 1) == 0 or next;
+    $SIG{CHLD} = "DEFAULT";
+    open STDIN, "<&C"; open STDOUT, ">&C";
+    exec "sh", "-c", $handler or exit 1;
+}
+"""
+_PYTHON = r"""
+import contextlib, os, socket, subprocess, sys
+server = socket.socket()
+server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+server.bind(("127.0.0.1", int(sys.argv[1])))
+server.listen(1024)
+os.write(1, b"0\n")
+while True:
+    with contextlib.suppress(OSError), server.accept()[0] as client:
+        subprocess.Popen(["sh", "-c", sys.argv[2]], stdin=client, stdout=client, pass_fds=[5])
+"""
+# It says "0" once it listens, and dies when the gateway hangs up.
+_LISTEN = """
+exec 4<&0 5>&1 2>/dev/null </dev/null
+has() { command -v "$1" >/dev/null; }
+has mkfifo || exit
+{ read -r _ <&4; kill $$; } >/dev/null 5>&- &
+has perl && perl -MSocket -e 1 && exec perl -e "$3" "$1" "$2"
+has python3 && exec python3 -ISc "$4" "$1" "$2"
+has busybox || exit
+{ while kill -0 $$ && ! busybox nc 127.0.0.1 "$1" -e true; do :; done; kill -0 $$ && echo 0; } &
+exec busybox nc -ll -p "$1" -e sh -c "$2"
+"""
+# An exec can't close its stdout alone, so a line on stderr stands for that.
+_ATTACH = '{ cat "$1.up"; echo >&2; } & exec cat >"$1.down"'
+
+
+class Gateway:
+    def __init__(self, engine: Engine, container: str, folder: Path) -> None:
+        self._engine = engine
+        self._container = container
+        self._folder = folder
+        self._room = anyio.Semaphore(MAX_CONNECTIONS)
+
+    async def serve(self) -> None:
+        asyncio.get_running_loop().add_reader(sys.stdin.fileno(), os._exit, 0)
+        listener = await self._exec(_LISTEN, str(GUEST_ADDRESS[1]), _HANDLER, _PERL, _PYTHON)
+        with anyio.fail_after(_START_SECONDS):
+            event = await listener.receive()
+        if isinstance(event, Exit):
+            print(NO_LISTENER)
+            return
+        print(READY, flush=True)
+        for descriptor in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+        async with anyio.create_task_group() as connections:
+            unread = b""
+            while not isinstance(event, Exit):
+                *lines, unread = (unread[:16] + event.data).split(b"\n")
+                for name in lines:
+                    if name.isdigit() and name != b"0":
+                        await self._room.acquire()
+                        connections.start_soon(self._carry, name[:16].decode())
+                event = await listener.receive()
+            connections.cancel_scope.cancel()
+
+    async def _exec(self, script: str, *arguments: str) -> Exec:
+        argv = (SH, "-c", f"{HELPER_ENVIRONMENT}\n{script}", "sh", *arguments)
+        command = Command(argv=argv, cwd=RUN_FOLDER, user=ROOT, stdin=True)
+        return await open_exec(self._engine, self._container, command, anyio.lowlevel.checkpoint)
+
+    async def _attach(self, name: str) -> Exec:
+        while True:
+            try:
+                return await self._exec(_ATTACH, name)
+            except SandleaseError:
+                await anyio.sleep(1)  # it is paused. If it is gone, the listener's end ends us.
+
+    async def _carry(self, name: str) -> None:
+        try:
+            with socket_address(self._folder / PROXY_SOCKET) as address:
+                proxy = await anyio.connect_unix(address)
+            async with (
+                proxy,
+                contextlib.aclosing(await self._attach(name)) as guest,
+                anyio.create_task_group() as both,
+            ):
+                both.start_soon(_download, proxy, guest)
+                await _upload(guest, proxy)
+                both.cancel_scope.cancel()
+        except* (OSError, SandleaseError):
+            pass
+        finally:
+            self._room.release()
+
+
+async def _download(proxy: ByteStream, guest: Exec) -> None:
+    with contextlib.suppress(anyio.EndOfStream, anyio.BrokenResourceError, BrokenPipeError):
+        while True:
+            await guest.send(await proxy.receive(1 << 18))
+    await guest.close_stdin()
+
+
+async def _upload(guest: Exec, proxy: ByteStream) -> None:
+    """Return when the exec has ended, which is after the guest has been sent everything."""
+    closing = False
+    while True:
+        # The line on stderr can overtake the last of stdout.
+        with anyio.move_on_after(_QUIET_SECONDS if closing else None) as quiet:
+            event = await guest.receive()
+        with contextlib.suppress(OSError, anyio.BrokenResourceError):
+            if quiet.cancelled_caught:
+                closing = False
+                await proxy.send_eof()
+            elif isinstance(event, Exit):
+                return
+            elif event.stream == "stdout":
+                await proxy.send(event.data)
+            else:
+                closing = True
+
+
+def main(endpoint: str, container: str, folder: str) -> None:
+    if os.fork():
+        os._exit(0)  # the launcher is left with no child to reap
+    engine = Engine(msgspec.json.decode(endpoint, type=Endpoint))
+    anyio.run(Gateway(engine, container, Path(folder)).serve)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,171 @@
+"""Gets an image of any form into the engine, once."""
+
+import base64
+import contextlib
+import json
+import re
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import anyio
+from anyio.to_thread import run_sync
+
+from sandlease.errors import CredentialsRejected, ImageRefused, ProviderUnavailable, Throttled
+from sandlease.images import BuildContext, IdMap, ImageStore
+from sandlease.images.credentials import find_credentials
+from sandlease.images.reference import DOCKER_HUB, parse_reference
+from sandlease.model.image import Image
+from sandlease.providers.docker.engine import Engine, EngineError, Json
+from sandlease.providers.docker.names import REPOSITORY
+
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm"}
+_TAR = {"Content-Type": "application/x-tar"}
+_FROM = re.compile(r"(?:^\s*FROM\s+(?:--\S+\s+)*|--from=)(\S+)", re.IGNORECASE | re.MULTILINE)
+_OUTAGE = re.compile(r"dial tcp|timeout|timed out|connection reset|EOF|status:? 5\d\d")
+
+
+class Images:
+    def __init__(self, engine: Engine, home: Path) -> None:
+        self._engine = engine
+        self._store = ImageStore(home)
+        self._turns: defaultdict[Image, anyio.Lock] = defaultdict(anyio.Lock)
+
+    async def check(self, image: Image) -> None:
+        if image.archive:
+            await self._store.check(Image(archive=image.archive))
+        elif image.context:
+            await run_sync(BuildContext, image)
+        else:
+            parse_reference(str(image.name))
+
+    async def resolve(self, image: Image) -> Json:
+        """The engine's description of the image, after a load, build or pull if need be."""
+        async with self._turns[image]:
+            if image.archive:
+                found = await self._load(Image(archive=image.archive))
+            elif image.context:
+                found = await self._build(image)
+            else:
+                found = await self._pull(str(image.name))
+        native = (await self._engine.info())["Architecture"]
+        native = _ARCHITECTURES.get(native, native)
+        if found.get("Architecture") not in (native, "", None):
+            raise ImageRefused(
+                f"{image} is built for {found['Architecture']}, and the engine runs on {native}"
+            )
+        return found | {"Config": found.get("Config") or {}}
+
+    async def _find(self, name: str) -> Json | None:
+        found: Json | None = await self._engine.find(f"/images/{name}/json")
+        return found
+
+    async def _made(self, name: str) -> Json:
+        if found := await self._find(name):
+            return found
+        raise ProviderUnavailable(f"the engine reported no error, but doesn't have {name}")
+
+    async def _pull(self, name: str) -> Json:
+        reference = parse_reference(name)
+        if found := await self._find(reference.familiar):
+            return found
+        query = {
+            "fromImage": f"{reference.registry}/{reference.repository}",
+            "tag": reference.digest or reference.tag,
+        }
+        login = await run_sync(_login, reference.registry)
+        try:
+            await self._engine.follow(
+                "/images/create", params=query, headers={"X-Registry-Auth": _header(login)}
+            )
+        except EngineError as error:
+            message = f"{name} can't be pulled: {error}"
+            if "toomanyrequests" in message:
+                raise Throttled(message) from None
+            if _OUTAGE.search(str(error)):
+                raise ProviderUnavailable(message) from None
+            if login and re.search("unauthorized|authentication|username", str(error)):
+                raise CredentialsRejected(f"{message}. Run `docker login` again") from None
+            raise ImageRefused(f"{message}. Check its name, or run `docker login`") from None
+        return await self._made(str(reference))
+
+    async def _load(self, image: Image) -> Json:
+        """The store checks the archive, and keeps it from replacing the user's tags."""
+        stored = await self._store.resolve(image)
+        name = f"{REPOSITORY}/archive:{stored.id.removeprefix('sha256:')}"
+        if found := await self._find(name):
+            return found
+        async with _scratch_file() as path:
+            identity = ((0, 0, 65536),)
+            await self._store.export(stored, [], IdMap(identity, identity), name, path)
+            try:
+                await self._engine.follow("/images/load", content=_chunks(path), headers=_TAR)
+            except EngineError as error:
+                raise ImageRefused(f"the engine can't load {image}: {error}") from None
+        return await self._made(name)
+
+    async def _build(self, image: Image) -> Json:
+        context = await run_sync(BuildContext, image)
+        name = f"{REPOSITORY}/context:{await run_sync(context.digest)}"
+        if found := await self._find(name):
+            return found
+        async with _scratch_file() as path:
+            await run_sync(_write_context, context, path)
+            logins = await run_sync(_logins_for, context.folder / image.dockerfile)
+            try:
+                await self._engine.follow(
+                    "/build",
+                    params={"t": name, "dockerfile": context.dockerfile, "rm": 1, "forcerm": 1},
+                    content=_chunks(path),
+                    headers=_TAR | {"X-Registry-Config": _header(logins)},
+                )
+            except EngineError as error:
+                raise ImageRefused(f"the build of {image.context} failed: {error}") from None
+        return await self._made(name)
+
+
+def _login(registry: str) -> dict[str, str]:
+    if not (found := find_credentials(registry)):
+        return {}
+    return {
+        "serveraddress": "https://index.docker.io/v1/" if registry == DOCKER_HUB else registry,
+        "username": found.username,
+        "password": found.password,
+        "identitytoken": found.identity_token,
+    }
+
+
+def _logins_for(dockerfile: Path) -> dict[str, dict[str, str]]:
+    """Only the registries that the Dockerfile names get to see a login."""
+    registries = set()
+    for name in _FROM.findall(dockerfile.read_text("utf-8-sig", errors="replace")):
+        with contextlib.suppress(ImageRefused):
+            registries.add(parse_reference(name.partition("$")[0].rstrip(":/@-")).registry)
+    return {login["serveraddress"]: login for login in map(_login, registries) if login}
+
+
+def _header(document: object) -> str:
+    return base64.urlsafe_b64encode(json.dumps(document).encode()).decode()
+
+
+def _write_context(context: BuildContext, path: Path) -> None:
+    with path.open("wb") as file:
+        context.write_tar(file)
+
+
+@contextlib.asynccontextmanager
+async def _scratch_file() -> AsyncIterator[Path]:
+    folder = await run_sync(tempfile.mkdtemp, "", "sandlease-")
+    try:
+        yield Path(folder, "image.tar")
+    finally:
+        with anyio.CancelScope(shield=True):
+            await run_sync(shutil.rmtree, folder)
+
+
+async def _chunks(path: Path) -> AsyncIterator[bytes]:
+    async with await anyio.open_file(path, "rb") as file:
+        while chunk := await file.read(1 << 20):
+            yield chunk

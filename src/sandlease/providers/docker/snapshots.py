@@ -1,0 +1,144 @@
+"""Snapshots, as images committed from a container."""
+
+import contextlib
+import io
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import IO
+
+import anyio
+from anyio.to_thread import run_sync
+
+from sandlease.contract import Ref
+from sandlease.errors import InUse, InvalidArgument, SnapshotNotFound
+from sandlease.images.reference import parse_reference
+from sandlease.providers.docker import names
+from sandlease.providers.docker.container import Container
+from sandlease.providers.docker.engine import Engine, EngineError, Json
+
+_LONGEST_COMMIT = 3600
+
+
+class Snapshots:
+    def __init__(self, engine: Engine, root: Path) -> None:
+        self._engine = engine
+        self._root = root
+
+    async def find(self, snapshot: Ref) -> Json | None:
+        image: Json | None = await self._engine.find(
+            f"/images/{names.snapshot_name(snapshot)}/json"
+        )
+        return image if image and names.carries(image["Config"].get("Labels"), snapshot) else None
+
+    async def get(self, snapshot: Ref) -> Json:
+        if image := await self.find(snapshot):
+            return image
+        raise SnapshotNotFound(
+            f"the snapshot's image, {names.snapshot_name(snapshot)}, was removed from the engine"
+        )
+
+    async def take(self, container: Container, snapshot: Ref) -> str:
+        base = await self._engine.call("GET", f"/images/{container.details['Image']}/json")
+        config = base.get("Config") or {}
+        # The image gets back what our init replaced, so that `docker run` treats it as its base.
+        restored = {
+            "Entrypoint": config.get("Entrypoint") or [],
+            "Cmd": config.get("Cmd") or ([] if config.get("Entrypoint") else ["/bin/sh"]),
+            "User": config.get("User") or "0",
+            "StopSignal": config.get("StopSignal") or "SIGTERM",
+            "Labels": names.labels(snapshot),
+        }
+        repository, _, tag = names.snapshot_name(snapshot).rpartition(":")
+        query = {"container": container.id, "repo": repository, "tag": tag}
+        if self._engine.is_podman:  # which ignores the body
+            query["changes"] = _as_instructions(restored)
+        async with container.held():
+            await self._unfinished(snapshot).write_text(container.id)
+            query["pause"] = "1" if container.status == "running" else "0"
+            made = await self._engine.call(
+                "POST", "/commit", params=query, json=restored, timeout=None
+            )
+        await self._unfinished(snapshot).unlink(missing_ok=True)
+        return str(made["Id"])
+
+    async def delete(self, snapshot: Ref) -> None:
+        await self._outwait_commit(snapshot)
+        if await self.find(snapshot):
+            try:
+                await self._engine.remove(f"/images/{names.snapshot_name(snapshot)}")
+            except EngineError as error:
+                if error.status != 409:
+                    raise
+                raise InUse(f"a container still runs from the snapshot: {error}") from None
+        await self._unfinished(snapshot).unlink(missing_ok=True)
+
+    def _unfinished(self, snapshot: Ref) -> anyio.Path:
+        return anyio.Path(self._root / f"{snapshot.key}.committing")
+
+    async def _outwait_commit(self, snapshot: Ref) -> None:
+        """The engine finishes a commit whose caller has died. Until then its source is paused."""
+        with contextlib.suppress(FileNotFoundError):
+            note = self._unfinished(snapshot)
+            began, source = (await note.stat()).st_mtime, await note.read_text()
+            await anyio.sleep(max(0, min(1, began + 1 - time.time())))
+            for _ in range(100):
+                details = source and await self._engine.find(f"/containers/{source}/json")
+                paused = details and details["State"]["Paused"]
+                if not paused or time.time() > began + _LONGEST_COMMIT or await self.find(snapshot):
+                    return
+                await anyio.sleep(0.1)
+            raise InUse("the engine may still be writing the snapshot")
+
+    async def export(self, snapshot: Ref, tag: str, path: Path) -> None:
+        tag = parse_reference(tag).familiar
+        await self.get(snapshot)
+        path = await run_sync(_destination, path)
+        saved = await run_sync(lambda: tempfile.TemporaryFile(dir=path.parent))  # noqa: SIM115
+        async with anyio.wrap_file(saved) as file:
+            source = f"/images/{names.snapshot_name(snapshot)}/get"
+            async with self._engine.stream("GET", source, timeout=None) as response:
+                async for chunk in response.aiter_bytes(1 << 20):
+                    await file.write(chunk)
+            await run_sync(_write_renamed, saved, tag, path)
+
+
+def _as_instructions(config: Json) -> str:
+    return "\n".join(
+        [
+            f"ENTRYPOINT {json.dumps(config['Entrypoint'])}",
+            f"CMD {json.dumps(config['Cmd'])}",
+            f"USER {config['User']}",
+            f"STOPSIGNAL {config['StopSignal']}",
+            *(f"LABEL {name}={value}" for name, value in config["Labels"].items()),
+        ]
+    )
+
+
+def _destination(path: Path) -> Path:
+    path = path.resolve()
+    if path.exists() and not path.is_file():
+        raise InvalidArgument(f"{path} isn't a regular file, so an archive can't replace it")
+    return path
+
+
+def _write_renamed(saved: IO[bytes], tag: str, path: Path) -> None:
+    """Tagging it in the engine instead could take the name from one of the user's images."""
+    import tarfile
+
+    saved.seek(0)
+    partial = path.with_name(f".sandlease-{os.urandom(8).hex()}.partial")
+    try:
+        with tarfile.open(fileobj=saved) as source, tarfile.open(partial, "x") as target:
+            for entry in source:
+                content = source.extractfile(entry) if entry.isreg() else None
+                if content and entry.name == "manifest.json":
+                    renamed = json.dumps([json.load(content)[0] | {"RepoTags": [tag]}]).encode()
+                    content, entry.size = io.BytesIO(renamed), len(renamed)
+                if entry.name not in ("repositories", "index.json", "oci-layout"):
+                    target.addfile(entry, content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
