@@ -84,17 +84,25 @@ def request(
     )
 
 
-def attach(db: Db, bound: Bound, sandbox_id: str, spec: Spec) -> Spec:
-    """Pin the spec's snapshot and drives. Return it with what the snapshot adds."""
+def needed_by(db: Db, bound: Bound, spec: Spec) -> list[StorageRow]:
+    """The spec's snapshot and drives, once it is clear that it may use them at this provider."""
     # A provider with a catalog resolves names itself, but a fork's hidden snapshot is ours.
     by_name = bound.provider.catalog is not None
+    needed = []
     if spec.snapshot and (not by_name or STORAGE.count(db, "id = ?", spec.snapshot)):
-        source = _pin(db, bound, sandbox_id, "snapshot", spec.snapshot).spec
-        spec = structs.replace(
-            spec, workdir=spec.workdir or source.workdir, user=spec.user or source.user
-        )
+        needed.append(_find(db, bound, "snapshot", spec.snapshot))
     for mount in () if by_name else spec.drives:
-        _require_access(_pin(db, bound, sandbox_id, "drive", mount.drive), mount, spec.labels)
+        needed.append(drive := _find(db, bound, "drive", mount.drive))
+        _require_access(drive, mount, spec.labels)
+    return needed
+
+
+def attach(db: Db, bound: Bound, sandbox_id: str, spec: Spec) -> Spec:
+    """Pin the spec's snapshot and drives. Return it with the snapshot's workdir and user."""
+    for row in needed_by(db, bound, spec):
+        storage.use(db, sandbox_id, row.id)
+        workdir, user = spec.workdir or row.spec.workdir, spec.user or row.spec.user
+        spec = structs.replace(spec, workdir=workdir, user=user)
     return spec
 
 
@@ -117,11 +125,10 @@ def cached_setup_name(bound: Bound, image_id: str, spec: Spec) -> str:
     return f"setup-{hashlib.sha256(msgspec.json.encode(inputs, order='sorted')).hexdigest()[:24]}"
 
 
-def _pin(db: Db, bound: Bound, sandbox_id: str, kind: StorageKind, name: str) -> StorageRow:
+def _find(db: Db, bound: Bound, kind: StorageKind, name: str) -> StorageRow:
     row, resource = storage.get(db, kind, name)
     if resource.scope != bound.scope:
         raise Unsupported(f"the {kind} {name!r} is kept by another provider, {row.provider}")
-    storage.use(db, sandbox_id, row.id)
     return row
 
 

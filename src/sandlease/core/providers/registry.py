@@ -168,6 +168,16 @@ def installed() -> dict[str, str]:
     return {point.name.lower(): point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
 
 
+def broken_plugins() -> dict[str, Unsupported]:
+    broken = {}
+    for name, path in installed().items():
+        try:
+            _load(path)
+        except Unsupported as error:
+            broken[name] = error
+    return broken
+
+
 @functools.cache
 def _load(path: str) -> type[Provider]:
     try:

@@ -1,0 +1,74 @@
+"""The `sandlease` command. Its modules load the core only once a command runs."""
+
+import os
+import pkgutil
+import sys
+
+import click
+
+from sandlease.errors import SandleaseError
+
+OUR_FAILURE = 125
+
+_COMMANDS = {
+    "run": "running:run",
+    "create": "sandboxes:create",
+    "exec": "running:exec_",
+    "shell": "running:shell",
+    "cp": "copy:cp",
+    "ls": "sandboxes:ls",
+    "inspect": "sandboxes:inspect",
+    "rm": "sandboxes:rm",
+    "gc": "upkeep:gc",
+    "doctor": "upkeep:doctor",
+    "pool": "pool:pool",
+    "snapshot": "snapshot:snapshot",
+    "drive": "drive:drive",
+    "image": "image:image",
+    "vm": "vm:vm",
+    "serve": "serve:serve",
+    "token": "serve:token",
+    "mcp": "mcp:mcp",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = pkgutil.resolve_name(f"{__name__}.{_COMMANDS[cmd_name]}")
+        return command
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="sandlease")
+def cli() -> None:
+    """Leased sandboxes: they go when their lease ends, whatever happens to their owner."""
+
+
+def main() -> None:
+    """Our own failures exit with 125, so that they can't be taken for a command's."""
+    try:
+        code = cli.main(prog_name="sandlease", standalone_mode=False)
+        sys.stdout.flush()
+    except click.ClickException as error:
+        error.show()
+        code = OUR_FAILURE
+    except (click.Abort, KeyboardInterrupt):
+        code = 130
+    except BrokenPipeError:
+        # Or Python would complain as it flushes stdout on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 141
+    except (SandleaseError, OSError) as error:
+        complain(error)
+        code = OUR_FAILURE
+    sys.exit(code if isinstance(code, int) else 0)
+
+
+def complain(error: BaseException | str) -> None:
+    notes = getattr(error, "__notes__", [])
+    click.echo("\n".join([f"sandlease: {error}", *notes]), err=True)

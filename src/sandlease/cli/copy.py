@@ -1,0 +1,49 @@
+"""`cp`."""
+
+import contextlib
+import os
+import posixpath
+import re
+import sys
+
+import click
+
+import sandlease
+
+
+@click.command()
+@click.option("-u", "--user", help="The guest user whose rights to use.")
+@click.argument("source", type=click.Path(readable=False, allow_dash=True))
+@click.argument("target", type=click.Path(readable=False, allow_dash=True))
+def cp(source: str, target: str, user: str | None) -> None:
+    """Copy a file or folder into or out of a sandbox.
+
+    One side is SANDBOX:PATH, and the other may be - for one file on stdin or stdout. As with cp, a
+    target folder that exists gets the source inside it, and SOURCE/. copies only the contents.
+    """
+    (from_box, source), (to_box, target) = _split(source), _split(target)
+    if bool(from_box) == bool(to_box):
+        raise click.UsageError("exactly one side must have the form SANDBOX:PATH")
+    name = posixpath.basename(source.rstrip("/"))
+    name = "." if name == ".." else name
+
+    with sandlease.Sandbox.connect(from_box or to_box) as box:
+        files = box.files.as_user(user) if user else box.files
+        if to_box and source == "-":
+            files.write(target, sys.stdin.buffer)
+        elif from_box and target == "-":
+            sys.stdout.buffer.writelines(files.stream(source))
+        elif to_box:
+            is_folder = target.endswith("/")
+            with contextlib.suppress(FileNotFoundError):
+                is_folder = files.stat(target, follow_symlinks=True).kind == "directory"
+            files.upload(source, posixpath.join(target, name) if is_folder else target)
+        else:
+            is_folder = target.endswith("/") or os.path.isdir(target)
+            files.download(source, os.path.join(target, name) if is_folder else target)
+
+
+def _split(argument: str) -> tuple[str, str]:
+    """A local path that holds a colon is written with ./ in front."""
+    match = re.fullmatch(r"([A-Za-z0-9][\w.-]*):(.*)", argument, re.DOTALL)
+    return (match[1], match[2] or ".") if match else ("", argument)

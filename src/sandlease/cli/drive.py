@@ -1,0 +1,101 @@
+"""`drive`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+import sandlease
+from sandlease.cli.options import label_option, provider_option
+from sandlease.cli.output import (
+    json_option,
+    pairs,
+    print_fields,
+    print_json,
+    print_table,
+    relative,
+)
+from sandlease.cli.sandboxes import remove_each
+
+_RULE_FORM = "ro|rw[:/SUBPATH]:KEY=VALUE,..."
+
+
+@click.group()
+def drive() -> None:
+    """Storage that outlives sandboxes. Mount one with --drive NAME:PATH."""
+
+
+@drive.command()
+@click.argument("name")
+@label_option
+@click.option(
+    "--rule",
+    "rules",
+    multiple=True,
+    metavar=_RULE_FORM,
+    help="Let sandboxes with these labels mount it. With no rule, any may.",
+)
+@provider_option
+@json_option
+def create(name: str, rules: Sequence[str], as_json: bool, **options: Any) -> None:
+    """Make an empty drive."""
+    made = sandlease.Drive.create(name, rules=[_parse_rule(rule) for rule in rules], **options)
+    print_json(made.info) if as_json else click.echo(name)
+
+
+@drive.command()
+@label_option
+@provider_option
+@json_option
+def ls(as_json: bool, **filters: Any) -> None:
+    """List drives."""
+    drives = list(sandlease.Drive.list(**filters))
+    if as_json:
+        return print_json(drives)
+    return print_table(
+        ["NAME", "PROVIDER", "RULES", "CREATED", "LABELS"],
+        [
+            (d.name, d.provider, len(d.rules), relative(d.created_at), pairs(d.labels))
+            for d in drives
+        ],
+    )
+
+
+@drive.command()
+@click.argument("name")
+@provider_option
+@json_option
+def inspect(name: str, provider: str | None, as_json: bool) -> None:
+    """Show a drive and its rules."""
+    info = sandlease.Drive.get(name, provider=provider).info
+    if as_json:
+        return print_json(info)
+    rules = {
+        f"Rule {number}": f"{'ro' if rule.read_only else 'rw'}:/{rule.subpath}:{pairs(rule.labels)}"
+        for number, rule in enumerate(info.rules, start=1)
+    }
+    fields = {"Name": name, "Provider": info.provider, "Created": relative(info.created_at)}
+    return print_fields(fields | {"Labels": pairs(info.labels)} | rules)
+
+
+@drive.command()
+@click.argument("names", nargs=-1, required=True)
+@provider_option
+def rm(names: Sequence[str], provider: str | None) -> None:
+    """Delete drives that nothing mounts, with their files."""
+    remove_each(names, lambda name: sandlease.Drive.get(name, provider=provider).delete())
+
+
+def _parse_rule(text: str) -> sandlease.DriveRule:
+    match = re.fullmatch(r"(ro|rw)(?::(/[^:]*))?(?::(.*))?", text)
+    labels = [pair.partition("=") for pair in (match[3] or "").split(",") if pair] if match else []
+    if match is None or not all(equals for _, equals, _ in labels):
+        raise click.BadParameter(f"{text!r} must have the form {_RULE_FORM}", param_hint="--rule")
+    return sandlease.DriveRule(
+        labels={key: value for key, _, value in labels},
+        read_only=match[1] == "ro",
+        subpath=match[2] or "",
+    )

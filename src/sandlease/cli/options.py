@@ -1,0 +1,153 @@
+"""The flags that several commands share, and their way into the API's options."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+import sandlease
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+_MAX_ENV_FILE = 1 << 20
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    return lambda command: functools.reduce(lambda f, d: d(f), reversed(decorators), command)
+
+
+def _labels(_: click.Context, __: click.Parameter, given: Iterable[str]) -> dict[str, str]:
+    return {key: value for key, _, value in (each.partition("=") for each in given)}
+
+
+label_option = click.option(
+    "-l", "--label", "labels", multiple=True, metavar="KEY=VALUE", callback=_labels, help="A label."
+)
+provider_option = click.option("--provider", metavar="CHAIN", help="Such as local,docker.")
+
+lease_options = _together(
+    click.option("--name", help="A name, unique among undeleted sandboxes."),
+    click.option("--ttl", metavar="TIME", help="Destroy it after this long, such as 10m."),
+    click.option("--idle-timeout", metavar="TIME", help="Destroy it when unused for this long."),
+    click.option("--keep-on-failure", metavar="TIME", help="Keep it this long if it fails."),
+)
+
+
+def command_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds -e, --env-file, -w and -u. The command gets `env`, `workdir` and `user`."""
+
+    @functools.wraps(command)
+    def with_env(*, env: Iterable[str], env_file: Iterable[Path], **flags: Any) -> Any:
+        variables = {}
+        for assignment in [*(line for path in env_file for line in _read_env_file(path)), *env]:
+            name, has_value, value = assignment.partition("=")
+            if has_value or name in os.environ:
+                variables[name] = value if has_value else os.environ[name]
+        return command(env=variables, **flags)
+
+    return _together(
+        click.option("-e", "--env", multiple=True, metavar="KEY[=VALUE]", help="A variable."),
+        click.option(
+            "--env-file",
+            multiple=True,
+            type=click.Path(dir_okay=False, exists=True, path_type=Path),
+            help="A file of KEY=VALUE lines.",
+        ),
+        click.option("-w", "--workdir", metavar="PATH", help="The working folder in the guest."),
+        click.option("-u", "--user", help="The guest user."),
+    )(with_env)
+
+
+def spec_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds a flag for each spec option. The command gets those that were given as `spec`."""
+
+    @functools.wraps(command)
+    def with_spec(*, setup_file: Path | None, allow: tuple[str, ...], **flags: Any) -> Any:
+        if setup_file and flags["setup"]:
+            raise click.UsageError("pass --setup or --setup-file, not both")
+        if allow and flags["network"]:
+            raise click.UsageError("--allow is a network of its own: leave out --network")
+        flags["setup"] = setup_file or flags["setup"]
+        flags["network"] = allow or flags["network"]
+        given = {name: flags.pop(name) for name in sandlease.SpecOptions.__annotations__}
+        spec = {
+            name: value for name, value in given.items() if value or type(value) in (int, float)
+        }
+        return command(spec=spec, **flags)
+
+    return _together(
+        provider_option,
+        click.option("--image", help="A registry name, an archive or a Dockerfile's folder."),
+        click.option("--snapshot", help="Start from this snapshot."),
+        label_option,
+        command_options,
+        click.option("--setup", metavar="TEXT", help="Shell text to run first."),
+        click.option(
+            "--setup-file", type=click.Path(path_type=Path), help="A script to run first."
+        ),
+        click.option("--cache-setup", is_flag=True, help="Reuse an identical setup's result."),
+        click.option("--cpus", type=float, help="A CPU limit, in cores."),
+        click.option("-m", "--memory", metavar="SIZE", help="A memory limit, such as 512MiB."),
+        click.option("--pids", type=int, help="A limit on processes."),
+        click.option("--network", type=click.Choice(["none", "public"]), help="Default: none."),
+        click.option("--allow", multiple=True, metavar="HOST", help="A host that it may reach."),
+        click.option(
+            "-p", "--publish", "ports", multiple=True, metavar="[HOST:]GUEST", help="A port."
+        ),
+        click.option(
+            "-v",
+            "--mount",
+            "mounts",
+            multiple=True,
+            metavar="HOST:GUEST[:rw]",
+            help="A folder to share, read-only unless asked.",
+        ),
+        click.option(
+            "--drive", "drives", multiple=True, metavar="NAME:GUEST[:ro]", help="A drive to mount."
+        ),
+        click.option(
+            "--isolation", type=click.Choice(["process", "gvisor", "vm"]), help="The least allowed."
+        ),
+        click.option("--restart", type=click.Choice(["never", "on-failure"]), help="If it dies."),
+    )(with_spec)
+
+
+def complete_sandbox(_: click.Context, __: click.Parameter, typed: str) -> list[str]:
+    with contextlib.suppress(sandlease.SandleaseError):
+        listed = sandlease.Sandbox.list(page_size=1000).page().items
+        return [
+            word for box in listed for word in (box.name, box.id) if word and word.startswith(typed)
+        ]
+    return []
+
+
+sandbox_argument = click.argument("sandbox", shell_complete=complete_sandbox)
+
+
+def _read_env_file(path: Path) -> list[str]:
+    """One `[export] KEY[=VALUE]` a line. Quotes around a whole value are taken off."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_ENV_FILE + 1)
+    except UnicodeDecodeError:
+        raise click.ClickException(f"{path} isn't UTF-8: save it as UTF-8") from None
+    if len(text) > _MAX_ENV_FILE:
+        raise click.ClickException(f"{path} is over the 1 MiB that an env file may have")
+    assignments = []
+    for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
+        if not line or line.startswith("#"):
+            continue
+        match = re.fullmatch(r"(?:export\s+)?([\w.-]+)(?:\s*=\s*(.*))?", line)
+        if match is None:
+            raise click.ClickException(f"{path}, line {number}: write KEY=VALUE, or start with #")
+        name, value = match.groups()
+        if value and value[0] in "'\"":
+            if len(value) < 2 or value[-1] != value[0]:
+                raise click.ClickException(f"{path}, line {number}: end the line with its quote")
+            value = value[1:-1]
+        assignments.append(name if value is None else f"{name}={value}")
+    return assignments

@@ -1,0 +1,58 @@
+"""Tables for people, and JSON for programs."""
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+
+import click
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def print_json(value: object) -> None:
+    import msgspec
+
+    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Cells are plain text, never markup, and are never cut short."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = (Column(header, overflow="fold") for header in headers)
+    table = Table(*columns, box=None, pad_edge=False, show_header=any(headers))
+    for row in rows:
+        table.add_row(*(Text(_plain(cell)) for cell in row))
+    # In a pipe, each record stays on one line.
+    console = Console(width=None if sys.stdout.isatty() else 100_000)
+    with console.capture() as capture:
+        console.print(table)
+    for line in capture.get().splitlines():
+        click.echo(line.rstrip())
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    print_table(["", ""], [pair for pair in fields.items() if pair[1] not in (None, "")])
+
+
+def pairs(labels: Mapping[str, str]) -> str:
+    return ",".join(f"{key}={value}" for key, value in labels.items())
+
+
+def relative(moment: datetime | None) -> str | None:
+    """Such as "3m ago" or "in 2h"."""
+    if moment is None:
+        return None
+    seconds = (moment - datetime.now(UTC)).total_seconds()
+    units = (("d", 86400), ("h", 3600), ("m", 60))
+    unit, length = next((unit for unit in units if abs(seconds) >= 2 * unit[1]), ("s", 1))
+    span = f"{abs(seconds) / length:.0f}{unit}"
+    return f"in {span}" if seconds > 0 else f"{span} ago"
+
+
+def _plain(cell: object) -> str:
+    # A guest or an image may have chosen this text, and a terminal obeys escape codes.
+    text = "-" if cell is None or cell == "" else str(cell)
+    return "".join(c if c.isprintable() else " " for c in text)

@@ -1,0 +1,172 @@
+"""`run`, `exec` and `shell`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import click
+
+import sandlease
+from sandlease.cli import OUR_FAILURE, complain
+from sandlease.cli.attach import attach
+from sandlease.cli.image import progress_bars
+from sandlease.cli.options import (
+    command_options,
+    complete_sandbox,
+    lease_options,
+    sandbox_argument,
+    spec_options,
+)
+from sandlease.cli.output import json_option, print_json, print_table
+from sandlease.cli.sandboxes import announce_ports
+
+TIMED_OUT = 124
+_BEST_SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash; exec /bin/sh"]
+# Everything from the first argument on belongs to the command.
+_OPTIONS_FIRST = {"allow_interspersed_args": False}
+
+
+def _stream_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    command = click.option("--timeout", metavar="TIME", help="Kill it then, and exit with 124.")(
+        command
+    )
+    command = click.option("-t", "--tty", is_flag=True, help="Give it a terminal.")(command)
+    return click.option("-i", "--interactive", is_flag=True, help="Pass stdin to it.")(command)
+
+
+@click.command(context_settings=_OPTIONS_FIRST)
+@_stream_options
+@spec_options
+@lease_options
+@click.option("--pool", help="Claim a member of this pool.")
+@click.option("--dry-run", is_flag=True, help="Only say which providers would serve, and why.")
+@click.option("--rm", is_flag=True, hidden=True, expose_value=False)  # a habit, and always so
+@json_option
+@click.argument("command", nargs=-1)
+def run(
+    command: Sequence[str],
+    spec: dict[str, Any],
+    pool: str | None,
+    dry_run: bool,
+    interactive: bool,
+    tty: bool,
+    timeout: str | None,
+    as_json: bool,
+    **lease: Any,
+) -> None:
+    """Run a command in a new sandbox, then destroy it."""
+    from sandlease.model.units import parse_optional_duration
+
+    options: dict[str, Any] = {"timeout": parse_optional_duration(timeout, "--timeout")}
+    if dry_run:
+        _explain(spec, pool, as_json)
+    if not command:
+        raise click.UsageError("name a command, as in: sandlease run -- python3 -V")
+    if pool:
+        options |= {"cwd": spec.pop("workdir", None), "user": spec.pop("user", None)}
+        if fixed := spec.keys() - {"provider", "env", "labels"}:
+            raise click.UsageError(f"the pool sets {fixed.pop()}: use `sandlease pool apply`")
+        block = sandlease.Pool.get(pool, provider=spec.pop("provider", None)).claim(**spec, **lease)
+    else:
+        block = sandlease.Sandbox.ephemeral(**spec, **lease)
+
+    with progress_bars(), block as box:
+        announce_ports(box)
+        try:
+            code = _execute(box, command, interactive, tty, as_json, **options)
+        except click.exceptions.Exit as stop:  # our reader left, which is no failure to keep
+            code = stop.exit_code
+        else:
+            if code and lease["keep_on_failure"]:
+                box.renew(lease["keep_on_failure"])
+                box.detach()
+                complain(f"kept for {lease['keep_on_failure']}: sandlease shell {box.id}")
+    sys.exit(code)
+
+
+@click.command("exec", context_settings=_OPTIONS_FIRST)
+@_stream_options
+@command_options
+@click.option("-d", "--detach", is_flag=True, help="Leave it running, and return at once.")
+@json_option
+@sandbox_argument
+@click.argument("command", nargs=-1, required=True)
+def exec_(
+    sandbox: str,
+    command: Sequence[str],
+    interactive: bool,
+    tty: bool,
+    detach: bool,
+    as_json: bool,
+    workdir: str | None,
+    **options: Any,
+) -> None:
+    """Run a command in a sandbox that exists."""
+    if command[0] == "--":
+        command = command[1:]
+    elif command[0].startswith("-"):
+        raise click.UsageError(f"put {command[0]} before the sandbox's name")
+    if detach and (interactive or tty or as_json or options["timeout"]):
+        raise click.UsageError("--detach goes with none of -i, -t, --timeout and --json")
+    with sandlease.Sandbox.connect(sandbox) as box:
+        if detach:
+            box.spawn(list(command), cwd=workdir, **options)
+        else:
+            sys.exit(_execute(box, command, interactive, tty, as_json, cwd=workdir, **options))
+
+
+@click.command()
+@command_options
+@click.argument("sandbox", required=False, shell_complete=complete_sandbox)
+def shell(sandbox: str | None, workdir: str | None, **options: Any) -> None:
+    """Open a shell in a sandbox, or in a new one that ends with it."""
+    with sandlease.Sandbox.connect(sandbox) if sandbox else sandlease.Sandbox.ephemeral() as box:
+        code = _execute(box, _BEST_SHELL, True, os.isatty(0), False, cwd=workdir, **options)
+    sys.exit(code)
+
+
+def _execute(
+    box: sandlease.Sandbox,
+    command: Sequence[str],
+    interactive: bool,
+    tty: bool,
+    as_json: bool,
+    **options: Any,
+) -> int:
+    if as_json and tty:
+        raise click.UsageError("--json collects the output, so it can't have a terminal")
+    try:
+        if as_json:
+            stdin = open(0, "rb", 0, closefd=False) if interactive else None  # noqa: SIM115
+            result = box.run(list(command), input=stdin, **options)
+        else:
+            result = attach(box, command, interactive, tty, **options)
+        code = result.exit_code
+    except sandlease.CommandTimeout as error:
+        complain(error)
+        result, code = error.result, TIMED_OUT
+    if result.out_of_memory:
+        complain("the command ran out of memory: raise --memory")
+    if as_json:
+        fields = ("stdout", "stderr", "truncated", "out_of_memory")
+        print_json({"exit_code": code} | {field: getattr(result, field) for field in fields})
+    return code
+
+
+def _explain(spec: dict[str, Any], pool: str | None, as_json: bool) -> NoReturn:
+    from sandlease.api.resolve import resolve
+    from sandlease.api.runtime import wait
+    from sandlease.core.diagnosis import dry_run
+
+    if pool:
+        raise click.UsageError(f"--dry-run asks providers: see `sandlease pool inspect {pool}`")
+    verdicts = wait(dry_run(*wait(resolve(spec))))
+    if as_json:
+        print_json(verdicts)
+    else:
+        rows = [(v.provider, "yes" if v.would_serve else "no", v.reason) for v in verdicts]
+        print_table(["PROVIDER", "WOULD SERVE", "WHY"], rows)
+    sys.exit(0 if any(verdict.would_serve for verdict in verdicts) else OUR_FAILURE)

@@ -1,0 +1,189 @@
+"""`create`, `ls`, `inspect` and `rm`."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import click
+
+import sandlease
+from sandlease.cli import OUR_FAILURE, complain
+from sandlease.cli.image import progress_bars
+from sandlease.cli.options import (
+    complete_sandbox,
+    label_option,
+    lease_options,
+    sandbox_argument,
+    spec_options,
+)
+from sandlease.cli.output import (
+    json_option,
+    pairs,
+    print_fields,
+    print_json,
+    print_table,
+    relative,
+)
+
+_STATUSES = ("creating", "running", "paused", "failed", "deleting", "deleted")
+
+
+@click.command()
+@spec_options
+@lease_options
+@click.option("--owner", type=int, metavar="PID", help="End it with this process, such as $$.")
+@json_option
+def create(spec: dict[str, Any], owner: int | None, as_json: bool, **lease: Any) -> None:
+    """Create a sandbox and print its id. Without --owner it is persistent."""
+    with progress_bars():
+        box = sandlease.Sandbox.create(owner=owner, persistent=owner is None, **spec, **lease)
+    with box:
+        announce_ports(box)
+        print_json(box.info) if as_json else click.echo(box.id)
+
+
+@click.command()
+@click.option("-a", "--all", "everything", is_flag=True, help="Include the deleted.")
+@click.option(
+    "--status", multiple=True, type=click.Choice(_STATUSES), help="Only with this status."
+)
+@label_option
+@click.option("--provider", help="Only on this provider.")
+@click.option("-n", "--limit", type=click.IntRange(1), help="Only this many, newest first.")
+@click.option("-q", "--quiet", is_flag=True, help="Print only ids.")
+@json_option
+def ls(
+    everything: bool, status: Any, limit: int | None, quiet: bool, as_json: bool, **filters: Any
+) -> None:
+    """List sandboxes."""
+    import msgspec
+
+    from sandlease.api.resolve import current_core
+    from sandlease.api.runtime import wait
+    from sandlease.core.guarding.collect import unguarded
+
+    status = status or (_STATUSES if everything else None)
+    listing = sandlease.Sandbox.list(status=status, page_size=min(limit or 1000, 1000), **filters)
+    boxes = list(itertools.islice(listing, limit))
+    if quiet:
+        for box in boxes:
+            click.echo(box.id)
+        return
+    out_of_reach = wait(unguarded(wait(current_core()))) & {box.id for box in boxes}
+    if as_json:
+        print_json([msgspec.to_builtins(b) | {"unguarded": b.id in out_of_reach} for b in boxes])
+        return
+    print_table(
+        ["ID", "NAME", "STATUS", "PROVIDER", "HELD BY", "CREATED", "EXPIRES", "ERRORS", "LABELS"],
+        [
+            (
+                box.id,
+                box.name,
+                box.status + " (unguarded)" * (box.id in out_of_reach),
+                box.provider,
+                _holder(box),
+                relative(box.created_at),
+                None if box.ended_at else relative(box.expires_at),
+                box.error_count,
+                pairs(box.labels),
+            )
+            for box in boxes
+        ],
+    )
+    if out_of_reach:
+        complain("unguarded: made with settings that this shell lacks. `sandlease gc` says which")
+
+
+@click.command()
+@sandbox_argument
+@json_option
+def inspect(sandbox: str, as_json: bool) -> None:
+    """Show a sandbox's record and what went wrong in it."""
+    import msgspec
+
+    from sandlease.api.resolve import current_core
+    from sandlease.api.runtime import wait
+    from sandlease.core.diagnosis import network_refusals
+
+    box = sandlease.Sandbox.get(sandbox)
+    refusals = wait(network_refusals(wait(current_core()), box.id))
+    if as_json:
+        print_json(msgspec.to_builtins(box) | {"network_refusals": refusals})
+        return
+    print_fields(
+        {
+            "Id": box.id,
+            "Name": box.name,
+            "Status": box.status,
+            "Provider": box.provider,
+            "Image": box.image,
+            "Held by": _holder(box),
+            "Expires": None if box.ended_at else relative(box.expires_at),
+            "Idle timeout": box.idle_timeout and f"{box.idle_timeout:g}s",
+            "Workdir": box.workdir,
+            "Network": box.network if isinstance(box.network, str) else ", ".join(box.network),
+            "Ports": ", ".join(f"{port.guest} at {port.url}" for port in box.ports),
+            "Labels": pairs(box.labels),
+        }
+    )
+    events: list[tuple[Any, ...]] = [(box.created_at, 1, "created", "")]
+    events += [(e.time, e.instance, e.code + " (fatal)" * e.fatal, e.message) for e in box.errors]
+    events += [(r.time, "", "network refused", f"{r.host}:{r.port}: {r.reason}") for r in refusals]
+    if box.ended_at:
+        events.append((box.ended_at, box.instance, "lease ended", box.end_reason))
+    events.sort(key=lambda event: event[0])
+    click.echo()
+    print_table(
+        ["TIME", "INSTANCE", "EVENT", "DETAIL"],
+        [(f"{time.astimezone():%Y-%m-%d %H:%M:%S}", *rest) for time, *rest in events],
+    )
+
+
+@click.command()
+@label_option
+@click.option("-f", "--force", is_flag=True, help="An unknown name is no error.")
+@click.argument("sandboxes", nargs=-1, shell_complete=complete_sandbox)
+def rm(sandboxes: Sequence[str], labels: dict[str, str], force: bool) -> None:
+    """Destroy sandboxes, by name or by label, and wait until they are gone."""
+    if bool(sandboxes) == bool(labels):
+        raise click.UsageError("name the sandboxes, or choose them with --label")
+
+    def delete(name: str) -> None:
+        try:
+            sandlease.Sandbox.delete(name)
+        except sandlease.SandboxNotFound:
+            if not force:
+                raise
+
+    remove_each(sandboxes or [box.id for box in sandlease.Sandbox.list(labels=labels)], delete)
+
+
+def remove_each(names: Iterable[str], remove: Callable[[str], object]) -> None:
+    """One failure doesn't spare the rest."""
+    failed = False
+    for name in names:
+        try:
+            remove(name)
+        except sandlease.SandleaseError as error:
+            complain(error)
+            failed = True
+        else:
+            click.echo(name)
+    if failed:
+        sys.exit(OUR_FAILURE)
+
+
+def announce_ports(box: sandlease.Sandbox) -> None:
+    for port in box.ports.values():
+        click.echo(f"port {port.guest} is at {port.url}", err=True)
+
+
+def _holder(box: sandlease.SandboxInfo) -> str | None:
+    if box.ended_at:
+        return None
+    if box.persistent:
+        return "persistent"
+    return f"pid {box.owner_pid}" if box.owner_pid else f"pool {box.pool}"

@@ -1,0 +1,101 @@
+"""Answers "would it work, and if not, why?" for `doctor`, `run --dry-run` and `inspect`."""
+
+import contextlib
+
+import anyio
+from msgspec import Struct
+
+from sandlease.core.context import Core
+from sandlease.core.guest import commands
+from sandlease.core.lifecycle import storage
+from sandlease.core.lifecycle.creation import create
+from sandlease.core.lifecycle.leases import Terms
+from sandlease.core.providers.chain import Chain
+from sandlease.core.providers.registry import Bound, Broken, as_ours, broken_plugins
+from sandlease.core.providers.screening import refusal
+from sandlease.errors import SandleaseError, Unsupported
+from sandlease.ledger import resources, sandboxes
+from sandlease.model.records import Check, NetworkRefusal
+from sandlease.model.spec import Spec
+
+
+class Verdict(Struct):
+    provider: str
+    would_serve: bool
+    reason: str
+    code: str | None = None
+
+
+async def dry_run(core: Core, chain: Chain, spec: Spec) -> list[Verdict]:
+    """Ask each provider, and create and download nothing."""
+    verdicts: list[Verdict] = []
+    cooling = await core.ledger.read(resources.cooling_scopes)
+    for member in chain.members:
+        error = await refusal(member, spec)
+        if error is None and isinstance(member, Bound):
+            try:
+                await core.ledger.read(storage.needed_by, member, spec)
+            except Unsupported as elsewhere:
+                error = elsewhere
+        if error:
+            verdicts.append(Verdict(member.name, False, str(error), error.code))
+        elif isinstance(member, Bound) and member.scope in cooling:
+            verdicts.append(Verdict(member.name, True, "it failed just now, so it is tried last"))
+        else:
+            verdicts.append(Verdict(member.name, True, "it accepts every option"))
+    return verdicts
+
+
+async def examine_machine(core: Core, chain: Chain) -> tuple[list[Check], bool]:
+    """Try each thing for real. Also say whether a sandbox ran."""
+    checks = [Check("ledger", True, str(core.ledger.path))]
+    for name, error in (await anyio.to_thread.run_sync(broken_plugins)).items():
+        checks.append(Check(f"plugin {name}", False, str(error)))
+    working = []
+    for member in chain.members:
+        own = await _examine_provider(member)
+        checks += [Check(f"{member.name}: {c.name}", c.ok, c.detail, c.fix) for c in own]
+        if isinstance(member, Bound) and not await refusal(member, Spec()):
+            working.append(member)
+    if not working:
+        return [
+            *checks,
+            Check("sandbox", False, "no provider works", "mend one of the above"),
+        ], False
+
+    try:
+        await core.guard(chain).confirm(working[0])
+        checks.append(Check("warden", True, "it started and answered"))
+        connection = await create(core, chain, Spec(), Terms(core.me))
+        try:
+            result = await commands.run(connection, commands.build_command(connection, "true"))
+        finally:
+            await connection.destroy()
+    except SandleaseError as error:
+        return [*checks, Check("sandbox", False, str(error))], False
+    ran = result.exit_code == 0
+    detail = f"{connection.bound.name} created one, ran `true` and destroyed it"
+    return [*checks, Check("sandbox", ran, detail if ran else result.stderr)], ran
+
+
+async def network_refusals(core: Core, sandbox_id: str) -> list[NetworkRefusal]:
+    """Without connecting, which could wake the sandbox. A provider out of reach gives none."""
+    record = await core.ledger.read(sandboxes.get, sandbox_id)
+    if record.resource:
+        with anyio.move_on_after(5), contextlib.suppress(SandleaseError):
+            _, bound = await core.reach(record.resource)
+            return await bound.provider.network_refusals(bound.ref(record.resource))
+    return []
+
+
+async def _examine_provider(member: Bound | Broken) -> list[Check]:
+    if isinstance(member, Broken):
+        return [Check("settings", False, str(member.error))]
+    try:
+        with anyio.fail_after(120):
+            checks = await member.provider.diagnose()
+    except Exception as error:
+        return [Check("diagnosis", False, str(as_ours(error)))]
+    if all(check.ok for check in checks) and (refused := await refusal(member, Spec())):
+        return [*checks, Check("ready", False, str(refused))]
+    return checks or [Check("ready", True, "it accepts a plain sandbox")]
