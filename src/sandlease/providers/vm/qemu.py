@@ -1,6 +1,7 @@
 """QEMU's command line."""
 
 import hashlib
+import math
 import os
 import shutil
 import sys
@@ -24,6 +25,7 @@ DEFAULT_MEMORY = 1 << 30
 MAX_DISK = 1 << 42
 
 _MIB = 1 << 20
+_RAM_STEP = 128 * _MIB
 
 
 class Hardware(Struct, frozen=True, kw_only=True):
@@ -38,9 +40,9 @@ class Hardware(Struct, frozen=True, kw_only=True):
 
     @property
     def ram(self) -> int:
+        needed = self.memory + self.memory // 32 + (96 + self.cpus) * _MIB
         # In steps, so that similar limits share a template.
-        step = 128 * _MIB
-        return -(-(self.memory + self.memory // 32 + 96 * _MIB + self.cpus * _MIB) // step) * step
+        return max(2, math.ceil(needed / _RAM_STEP)) * _RAM_STEP
 
     def fingerprint(self) -> str:
         """Saved state suits one build of QEMU, and the processor as this boot presents it."""

@@ -1,0 +1,44 @@
+"""`sandlease vm`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from sandlease.errors import InvalidArgument
+
+
+@click.group()
+def vm() -> None:
+    """Set up the vm provider."""
+
+
+@vm.command()
+@click.option(
+    "--packages",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A folder with the .deb files, where apt can't download them.",
+)
+@click.option("--provider", "name", default="vm", metavar="NAME", help="A provider of type vm.")
+def prepare(packages: Path | None, name: str) -> None:
+    """Fetch the guest's kernel and programs, and boot a guest. Exits with 1 if none boots."""
+    from sandlease.api.resolve import resolve
+    from sandlease.api.runtime import wait
+    from sandlease.core.providers.registry import Broken
+    from sandlease.providers.vm import VmProvider
+
+    member = wait(resolve({"provider": name})).chain.members[0]
+    if isinstance(member, Broken):
+        raise member.error
+    if not isinstance(provider := member.provider, VmProvider):
+        raise InvalidArgument(f"{name} isn't a provider of type vm")
+
+    click.echo("Unpacking the guest's kernel and programs", err=True)
+    provider.host.install_guest(packages)
+    click.echo("Booting a guest", err=True)
+    checks = wait(provider.diagnose())
+    for check in checks:
+        click.echo(f"{'ok  ' if check.ok else 'FAIL'}  {check.name}: {check.detail}")
+        if check.fix:
+            click.echo(f"      fix: {check.fix}")
+    sys.exit(0 if all(check.ok for check in checks) else 1)
