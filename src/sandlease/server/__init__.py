@@ -1,0 +1,1 @@
+"""`sandlease serve`: the core over HTTP, for a team."""

@@ -1,0 +1,130 @@
+"""What one server process holds for all of its tokens."""
+
+import contextlib
+import time
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from datetime import UTC, datetime
+
+import anyio
+
+from sandlease.api.pool import AsyncPool
+from sandlease.api.resolve import resolve
+from sandlease.core.context import Core, log
+from sandlease.core.providers.chain import Chain, nobody_served
+from sandlease.core.providers.registry import Broken
+from sandlease.errors import CredentialsRejected, InvalidSettings, Throttled
+from sandlease.ledger.rows import LEASES
+from sandlease.server.fleet.box import Box
+from sandlease.server.fleet.creations import Creation
+from sandlease.server.fleet.tenant import Tenant
+from sandlease.server.policy import Policy
+from sandlease.server.tokens import Tokens
+from sandlease.wire.answers import PoolSample
+
+_SAMPLE_INTERVAL = 2.0
+_SAMPLES = 300
+
+
+class Fleet:
+    """All that must survive a restart is in the ledger. Use this only on the core's loop."""
+
+    def __init__(self, core: Core, chain: Chain, policy: Policy) -> None:
+        self.core = core
+        self.chain = chain
+        self.policy = policy
+        self.tokens = Tokens(core.home)
+        self.boxes: dict[str, Box] = {}
+        self.creations: set[Creation] = set()
+        self.reserved = defaultdict[str, dict[str, int]](dict)
+        """By owner, the quota held for each request or pool that may not be recorded yet."""
+        self.changing_pools = anyio.Lock()
+        """Held from the check of a pool's owner to its change."""
+        self.pool_history: dict[str, deque[PoolSample]] = {}
+        self._allowances: dict[str, tuple[float, float]] = {}
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(cls, policy: Policy) -> AsyncIterator["Fleet"]:
+        """Front the default chain. Closing leaves every finished sandbox running."""
+        core, chain, _ = await resolve({})
+        if any(bound.provider.catalog for bound in chain.usable):
+            raise InvalidSettings(
+                "a server can't run on the remote provider: pass --provider, such as 'local'"
+            )
+        if not chain.usable:
+            raise nobody_served([(m.name, m.error) for m in chain.members if isinstance(m, Broken)])
+        # After a reboot there are deadlines to enforce and pools to refill before any request.
+        await core.guard(chain).start()
+        fleet = cls(core, chain, policy)
+        upkeep = anyio.CancelScope()
+        core.in_background(fleet._keep_up(upkeep))
+        try:
+            yield fleet
+        finally:
+            upkeep.cancel()
+            await fleet.cancel_creations(lambda creation: True)
+
+    def tenant(self, secret: str | None) -> Tenant:
+        """The way in for every request. It counts toward the token's rate."""
+        token = self.tokens.find(secret) if secret else None
+        if token is None:
+            problem = "the token is unknown or was revoked" if secret else "a token is required"
+            raise CredentialsRejected(
+                f"{problem}: `sandlease token create` on the server makes one"
+            )
+        rate, now = self.policy.rate, time.monotonic()
+        left, then = self._allowances.get(token.name, (rate, now))
+        left = min(rate, left + (now - then) * rate)
+        if left < 1:
+            raise Throttled(f"a token is limited to {rate} requests a second: slow down")
+        self._allowances[token.name] = (left - 1, now)
+        return Tenant(self, token)
+
+    def begin(self, creation: Creation, make: Callable[[], Awaitable[Box]]) -> None:
+        async def run() -> None:
+            try:
+                with creation.scope:
+                    box = await make()
+                    creation.outcome = self.boxes.setdefault(box.id, box)
+            except Exception as error:
+                creation.outcome = error
+            finally:
+                self.creations.discard(creation)
+                creation.finished.set()
+
+        self.creations.add(creation)
+        self.core.in_background(run())
+
+    async def cancel_creations(self, matches: Callable[[Creation], bool]) -> bool:
+        """Wait for their clean-up too. Say whether there were any."""
+        cancelled = list(filter(matches, self.creations))
+        for creation in cancelled:
+            creation.scope.cancel()
+        for creation in cancelled:
+            await creation.finished.wait()
+        return bool(cancelled)
+
+    async def _keep_up(self, scope: anyio.CancelScope) -> None:
+        with scope:
+            while True:
+                try:
+                    await self._sample_pools()
+                    await self._drop_ended_boxes()
+                except Exception:
+                    log.warning("the server's upkeep failed", exc_info=True)
+                await anyio.sleep(_SAMPLE_INTERVAL)
+
+    async def _sample_pools(self) -> None:
+        now, history = datetime.now(UTC), {}
+        async for pool in AsyncPool.list(page_size=1000):
+            history[pool.name] = self.pool_history.get(pool.name) or deque(maxlen=_SAMPLES)
+            history[pool.name].append(PoolSample(now, pool.ready, pool.claimed))
+        self.pool_history = history
+
+    async def _drop_ended_boxes(self) -> None:
+        if held := set(self.boxes):
+            live = await self.core.ledger.read(LEASES.all, "status <> 'deleted'")
+            for sandbox_id in held - {lease.id for lease in live}:
+                if box := self.boxes.pop(sandbox_id, None):
+                    await box.disconnect()

@@ -1,0 +1,88 @@
+"""One token's pools, and those that are shared: the ones whose name starts with "shared."."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+from typing import TYPE_CHECKING
+
+from sandlease.api.pool import AsyncPool
+from sandlease.errors import AccessDenied, PoolNotFound
+from sandlease.ledger import pools
+from sandlease.model.query import Query
+from sandlease.model.records import Page, PoolInfo
+from sandlease.server.fleet.space import filtered_page, is_shared
+from sandlease.server.fleet.storage import require_room
+from sandlease.wire.answers import PoolSample
+from sandlease.wire.requests import PoolSettings
+
+if TYPE_CHECKING:
+    from sandlease.server.fleet.tenant import Tenant
+
+
+class Pools:
+    def __init__(self, tenant: Tenant) -> None:
+        self._tenant = tenant
+        self._space = tenant.space
+        self._ledger = tenant.fleet.core.ledger
+
+    async def apply(self, name: str, wanted: PoolSettings) -> PoolInfo:
+        known_as = self._space.pool_name(name)
+        options = await self._tenant.admit(wanted)
+        async with self._tenant.fleet.changing_pools:
+            try:
+                self._require_mine(name, await self._read(known_as))
+            except PoolNotFound:
+                await require_room(self._tenant, "pool")
+            with self._space.plain_names():
+                async with self._tenant.room_for(wanted.size, known_as):
+                    pool = await AsyncPool.apply(
+                        known_as,
+                        size=wanted.size,
+                        max_size=wanted.max_size,
+                        ttl=wanted.ttl,
+                        **options,
+                    )
+        return self._space.shown(pool.info)
+
+    async def get(self, name: str) -> PoolInfo:
+        """One that this token may claim from."""
+        return self._space.shown(await self._find(name))
+
+    async def list(self, query: Query) -> Page[PoolInfo]:
+        def keep(pool: PoolInfo) -> bool:
+            wanted = not query.statuses or pool.status in query.statuses
+            return wanted and (self._tenant.token.admin or self._is_open(pool))
+
+        page = await filtered_page(lambda rest: self._ledger.read(pools.page, rest), query, keep)
+        return self._space.shown_page(page)
+
+    async def history(self, name: str) -> builtins.list[PoolSample]:
+        pool = await self._find(name, overseeing=True)
+        return list(self._tenant.fleet.pool_history.get(pool.name, ()))
+
+    async def delete(self, name: str, force: bool) -> None:
+        pool = await self._find(name, overseeing=True)
+        if not self._tenant.token.admin:
+            self._require_mine(name, pool)
+        with self._space.plain_names():
+            await (await AsyncPool.get(pool.name)).delete(force=force)
+
+    async def _find(self, name: str, overseeing: bool = False) -> PoolInfo:
+        """An admin names another token's pool as its listing does: OWNER.NAME."""
+        with contextlib.suppress(PoolNotFound):
+            if self._is_open(pool := await self._read(self._space.pool_name(name))):
+                return pool
+        if overseeing and self._tenant.token.admin:
+            return await self._read(name)
+        raise PoolNotFound(f"the server has no pool {name!r:.140} for this token")
+
+    async def _read(self, known_as: str) -> PoolInfo:
+        return await self._ledger.read(lambda db: pools.describe(db, pools.get(db, known_as)))
+
+    def _is_open(self, pool: PoolInfo) -> bool:
+        return is_shared(pool.name) or self._space.owns(pool.labels)
+
+    def _require_mine(self, name: str, pool: PoolInfo) -> None:
+        if not self._space.owns(pool.labels):
+            raise AccessDenied(f"only the token that made the pool {name!r} may change it")

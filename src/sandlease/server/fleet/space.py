@@ -1,0 +1,101 @@
+"""Keeps tokens apart in one ledger: a label says whose a thing is, and a prefix frees its name."""
+
+import contextlib
+import re
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import TypeVar
+
+from msgspec import structs
+
+from sandlease.errors import InvalidArgument, SandleaseError
+from sandlease.model.options import parse_labels, parse_name
+from sandlease.model.query import Query
+from sandlease.model.records import DriveInfo, Page, PoolInfo, SandboxInfo, SnapshotInfo
+from sandlease.server.tokens import SHARED, Token
+
+Info = TypeVar("Info", SandboxInfo, PoolInfo, SnapshotInfo, DriveInfo)
+
+RESERVED = "sandlease."
+OWNER = "sandlease.owner"
+LEASED = "sandlease.leased"
+"""On a sandbox that counts toward its owner's quota, which a pool's spare member doesn't."""
+REQUEST = "sandlease.request"
+"""The hash of the idempotency key that made it."""
+SOURCE = "sandlease.source"
+"""On a fork point: the sandbox that it was taken from."""
+LABELLED = "EXISTS (SELECT 1 FROM labels WHERE subject = id AND key = ? AND value = ?)"
+"""SQL for a row with one label."""
+
+MAX_NAME = 96
+SANDBOX_ID = re.compile(r"sb-[0-9a-f]{12}")
+FORK_POINT = re.compile(r"sl-snapshot-[0-9a-f]{12}")
+
+
+class Space:
+    def __init__(self, token: Token) -> None:
+        self.token = token
+        self.mark = {OWNER: token.name}
+        self._prefix = f"{token.name}."
+
+    def owns(self, labels: Mapping[str, str]) -> bool:
+        return labels.get(OWNER) == self.token.name
+
+    def name(self, name: str) -> str:
+        """From the caller's name to the ledger's."""
+        if len(parse_name(name)) > MAX_NAME:
+            raise InvalidArgument(f"a name on a server has at most {MAX_NAME} characters")
+        return self._prefix + name
+
+    def pool_name(self, name: str) -> str:
+        return parse_name(name) if is_shared(name) else self.name(name)
+
+    def snapshot_name(self, name: str) -> str:
+        return name if FORK_POINT.fullmatch(name) else self.name(name)
+
+    def labels(self, labels: Mapping[str, str] | None) -> dict[str, str]:
+        checked = parse_labels(labels)
+        if any(key.startswith(RESERVED) for key in checked):
+            raise InvalidArgument(f"labels that start with {RESERVED!r} are the server's own")
+        return checked | self.mark
+
+    def shown(self, info: Info) -> Info:
+        """A record with the caller's own names, and none of the server's labels."""
+        labels = {key: text for key, text in info.labels.items() if not key.startswith(RESERVED)}
+        changes = {"name": info.name and info.name.removeprefix(self._prefix), "labels": labels}
+        if isinstance(info, SandboxInfo) and info.pool:
+            changes["pool"] = info.pool.removeprefix(self._prefix)
+        return structs.replace(info, **changes)
+
+    def shown_page(self, page: Page[Info]) -> Page[Info]:
+        return Page([self.shown(info) for info in page.items], page.next_cursor)
+
+    def only_mine(self, query: Query) -> Query:
+        return structs.replace(query, labels=query.labels | self.mark)
+
+    @contextlib.contextmanager
+    def plain_names(self) -> Iterator[None]:
+        """Take the prefix out of the names that the core's messages quote."""
+        try:
+            yield
+        except SandleaseError as error:
+            error.args = (str(error).replace(f"'{self._prefix}", "'"),)
+            raise
+
+
+def is_shared(pool: str) -> bool:
+    return pool.startswith(f"{SHARED}.")
+
+
+async def filtered_page(
+    fetch: Callable[[Query], Awaitable[Page[Info]]], query: Query, keep: Callable[[Info], bool]
+) -> Page[Info]:
+    """A full page of the records that pass a test which the ledger can't apply."""
+    items: list[Info] = []
+    rest = query
+    while True:
+        page = await fetch(rest)
+        items += filter(keep, page.items)
+        if page.next_cursor is None or len(items) == query.page_size:
+            return Page(items, page.next_cursor)
+        room = query.page_size - len(items)
+        rest = structs.replace(query, cursor=page.next_cursor, page_size=room)

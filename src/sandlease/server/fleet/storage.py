@@ -1,0 +1,138 @@
+"""One token's snapshots and drives."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import anyio
+
+from sandlease.api.storage import AsyncDrive, AsyncSnapshot
+from sandlease.core.lifecycle import snapshots
+from sandlease.errors import (
+    DriveNotFound,
+    InvalidArgument,
+    QuotaExceeded,
+    SandboxNotFound,
+    SnapshotNotFound,
+)
+from sandlease.ledger import sandboxes, storage
+from sandlease.ledger.rows import POOLS, STORAGE
+from sandlease.ledger.storage import describe_drive, describe_snapshot
+from sandlease.model.query import Query
+from sandlease.model.records import DriveInfo, DriveRule, Page, SnapshotInfo
+from sandlease.server.fleet.box import Box
+from sandlease.server.fleet.space import FORK_POINT, LABELLED, OWNER, SOURCE
+from sandlease.server.policy import MAX_OF_A_KIND
+
+if TYPE_CHECKING:
+    from sandlease.server.fleet.tenant import Tenant
+
+
+class Snapshots:
+    def __init__(self, tenant: Tenant) -> None:
+        self._tenant = tenant
+        self._space = tenant.space
+        self._core = tenant.fleet.core
+
+    async def take(self, box: Box, name: str, labels: Mapping[str, str]) -> SnapshotInfo:
+        if FORK_POINT.fullmatch(name):
+            raise InvalidArgument(f"the name {name!r} would be taken for an id: choose another")
+        await require_room(self._tenant, "snapshot")
+        with self._space.plain_names():
+            taken = await box.snapshot(self._space.name(name), labels=self._space.labels(labels))
+        return self._space.shown(taken)
+
+    async def take_fork_point(self, box: Box, ttl: float) -> SnapshotInfo:
+        """An unlisted snapshot that goes once `ttl` has passed and no sandbox stands on it.
+
+        This process holds its lease until then, so the server's death doesn't leak it.
+        """
+        await require_room(self._tenant, "snapshot")
+        row = await snapshots.save(box.connection, None, self._space.mark | {SOURCE: box.id})
+
+        async def let_go() -> None:
+            await anyio.sleep(ttl)
+            await self._core.ledger.write(storage.disown, row.id)
+            await box.connection.guard.start()
+
+        self._core.in_background(let_go())
+        return self._space.shown(describe_snapshot(row))
+
+    async def inherited_env(self, name: str) -> dict[str, str]:
+        """A fork has its source's variables, and only the server knows those of a pool."""
+        if source := (await self._find(name)).labels.get(SOURCE):
+            with contextlib.suppress(SandboxNotFound):
+                return (await self._core.ledger.read(sandboxes.get, source)).row.whole_spec.env
+        return {}
+
+    async def get(self, name: str) -> SnapshotInfo:
+        return self._space.shown(await self._find(name))
+
+    async def list(self, query: Query) -> Page[SnapshotInfo]:
+        mine = self._space.only_mine(query)
+        page = await self._core.ledger.read(storage.page, "snapshot", mine, describe_snapshot)
+        return self._space.shown_page(page)
+
+    async def delete(self, name: str) -> None:
+        with self._space.plain_names():
+            await AsyncSnapshot.delete((await self._find(name)).name)
+
+    async def export(self, name: str, tag: str, path: Path) -> None:
+        """`path` is the server's own choice, never a caller's."""
+        await AsyncSnapshot.export((await self._find(name)).name, path, tag=tag)
+
+    async def _find(self, name: str) -> SnapshotInfo:
+        with contextlib.suppress(SnapshotNotFound):
+            info = await AsyncSnapshot.get(self._space.snapshot_name(name))
+            if self._space.owns(info.labels):
+                return info
+        raise SnapshotNotFound(f"the server has no snapshot {name!r:.140} for this token")
+
+
+class Drives:
+    def __init__(self, tenant: Tenant) -> None:
+        self._tenant = tenant
+        self._space = tenant.space
+
+    async def create(
+        self, name: str, labels: Mapping[str, str], rules: Sequence[DriveRule] = ()
+    ) -> DriveInfo:
+        await require_room(self._tenant, "drive")
+        with self._space.plain_names():
+            drive = await AsyncDrive.create(
+                self._space.name(name), labels=self._space.labels(labels), rules=rules
+            )
+        return self._space.shown(drive.info)
+
+    async def get(self, name: str) -> DriveInfo:
+        return self._space.shown((await self._find(name)).info)
+
+    async def list(self, query: Query) -> Page[DriveInfo]:
+        ledger, mine = self._tenant.fleet.core.ledger, self._space.only_mine(query)
+        return self._space.shown_page(
+            await ledger.read(storage.page, "drive", mine, describe_drive)
+        )
+
+    async def delete(self, name: str) -> None:
+        with self._space.plain_names():
+            await (await self._find(name)).delete()
+
+    async def _find(self, name: str) -> AsyncDrive:
+        with contextlib.suppress(DriveNotFound):
+            drive = await AsyncDrive.get(self._space.name(name))
+            if self._space.owns(drive.info.labels):
+                return drive
+        raise DriveNotFound(f"the server has no drive {name!r:.140} for this token")
+
+
+async def require_room(tenant: Tenant, kind: Literal["pool", "snapshot", "drive"]) -> None:
+    ledger, mine = tenant.fleet.core.ledger, (OWNER, tenant.token.name)
+    if kind == "pool":
+        count = await ledger.read(POOLS.count, LABELLED, *mine)
+    else:
+        count = await ledger.read(STORAGE.count, f"{LABELLED} AND kind = ?", *mine, kind)
+    if count >= MAX_OF_A_KIND:
+        raise QuotaExceeded(f"a token may have {MAX_OF_A_KIND} {kind}s: delete some")

@@ -1,0 +1,228 @@
+"""One token's sandboxes. Isolation, quota and policy are applied here and nowhere else."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from msgspec import structs
+
+from sandlease.api.pool import AsyncPool
+from sandlease.api.sandbox import AsyncSandbox
+from sandlease.core.guest.connection import connect
+from sandlease.errors import (
+    AccessDenied,
+    InvalidArgument,
+    NameTaken,
+    QuotaExceeded,
+    SandboxNotFound,
+)
+from sandlease.ledger import sandboxes
+from sandlease.ledger.rows import LEASES, POOLS
+from sandlease.ledger.table import Db
+from sandlease.model.attachments import parse_drives
+from sandlease.model.image import Image
+from sandlease.model.network import parse_network
+from sandlease.model.query import Query
+from sandlease.model.records import Page, SandboxInfo, Status
+from sandlease.server.fleet.box import Box
+from sandlease.server.fleet.creations import Creation
+from sandlease.server.fleet.pools import Pools
+from sandlease.server.fleet.space import LABELLED, LEASED, OWNER, REQUEST, SANDBOX_ID, Space
+from sandlease.server.fleet.storage import Drives, Snapshots
+from sandlease.server.tokens import Token
+from sandlease.wire import answers
+from sandlease.wire.requests import NewClaim, NewSandbox, Options
+
+if TYPE_CHECKING:
+    from sandlease.server.fleet.fleet import Fleet
+
+_REQUESTED_BY = (
+    "EXISTS (SELECT 1 FROM labels WHERE subject = id AND key = ? "
+    "AND value IN (SELECT value FROM json_each(?)))"
+)
+_EVER: tuple[Status, ...] = ("creating", "running", "paused", "failed", "deleting", "deleted")
+
+
+class Tenant:
+    """Names are the caller's own. Another token's things are not found, as if they didn't exist.
+
+    Sandboxes are persistent, with a ttl, so that they outlive the server's process.
+    """
+
+    def __init__(self, fleet: Fleet, token: Token) -> None:
+        self.fleet = fleet
+        self.token = token
+        self.space = Space(token)
+        self.pools = Pools(self)
+        self.snapshots = Snapshots(self)
+        self.drives = Drives(self)
+
+    async def create(self, wanted: NewSandbox, key: str | None = None) -> Box:
+        """A second call with the same `key` gets the first one's sandbox."""
+
+        async def make(name: str | None, marks: dict[str, str]) -> AsyncSandbox:
+            options = await self.admit(wanted)
+            options["labels"] |= marks
+            ttl, idle = self.fleet.policy.ttl(wanted.ttl), wanted.idle_timeout
+            return await AsyncSandbox.create(
+                name=name, persistent=True, ttl=ttl, idle_timeout=idle, **options
+            )
+
+        return await self._once(wanted.name, key, make)
+
+    async def claim(self, pool: str, wanted: NewClaim, key: str | None = None) -> Box:
+        async def make(name: str | None, marks: dict[str, str]) -> AsyncSandbox:
+            await self.pools.get(pool)
+            return await (await AsyncPool.get(self.space.pool_name(pool))).acquire(
+                timeout=wanted.timeout,
+                name=name,
+                env=wanted.env,
+                labels=self.space.labels(wanted.labels) | marks,
+                persistent=True,
+                ttl=self.fleet.policy.ttl(wanted.ttl),
+                idle_timeout=wanted.idle_timeout,
+            )
+
+        return await self._once(wanted.name, key, make)
+
+    async def connect(self, name_or_id: str) -> Box:
+        """By id this costs nothing after the first time. Its calls notice an end by themselves."""
+        boxes = self.fleet.boxes
+        box = boxes.get(name_or_id)
+        if box is None or not self.space.owns(box.info.labels):
+            sandbox_id = (await self._find(name_or_id, self.space.owns)).id
+            box = boxes.get(sandbox_id) or boxes.setdefault(
+                sandbox_id, Box(await connect(self.fleet.core, sandbox_id), self.fleet.policy)
+            )
+        return box
+
+    async def get(self, name_or_id: str) -> answers.Sandbox:
+        """Its record and history, also after it was deleted."""
+        return self.describe(await self._find(name_or_id, self._oversees))
+
+    async def list(self, query: Query) -> Page[answers.Sandbox]:
+        query = query if self.token.admin else self.space.only_mine(query)
+        page = await self.fleet.core.ledger.read(sandboxes.page, query)
+        return Page([self.describe(info) for info in page.items], page.next_cursor)
+
+    async def destroy(self, name_or_id: str) -> None:
+        """A name also ends a create or a claim of that name that is still under way."""
+        cancelled = await self.fleet.cancel_creations(
+            lambda creation: (creation.owner, creation.name) == (self.token.name, name_or_id)
+        )
+        try:
+            info = await self._find(name_or_id, self._oversees)
+        except SandboxNotFound:
+            if cancelled:
+                return
+            raise
+        box = self.fleet.boxes.pop(info.id, None)
+        await (box.destroy() if box else AsyncSandbox.delete(info.id))
+
+    def describe(self, info: SandboxInfo) -> answers.Sandbox:
+        """What the caller may see of a record from the ledger, such as a `Box.info`."""
+        fields = structs.asdict(self.space.shown(info))
+        return answers.Sandbox(
+            owner=info.labels.get(OWNER),
+            spare=info.pool is not None and LEASED not in info.labels,
+            expires_in=info.expires_at.timestamp() - time.time() if info.expires_at else None,
+            **{key: fields[key] for key in answers.Sandbox.__struct_fields__ if key in fields},
+        )
+
+    async def admit(self, wanted: Options) -> dict[str, Any]:
+        """Hold a caller's options against the policy, and give them the ledger's names."""
+        options = {key: getattr(wanted, key) for key in Options.__struct_fields__}
+        policy, space = self.fleet.policy, self.space
+        policy.require_network(parse_network(wanted.network))
+        options["labels"] = space.labels(wanted.labels)
+        if wanted.image is not None:
+            policy.require_image(wanted.image)
+            # Never as text, which could be taken for a path on this machine.
+            options["image"] = Image.from_registry(wanted.image)
+        if wanted.snapshot is not None:
+            options["snapshot"] = space.snapshot_name(wanted.snapshot)
+            options["env"] = await self.snapshots.inherited_env(wanted.snapshot) | wanted.env
+        options["drives"] = []
+        for mount in parse_drives(wanted.drives):
+            await self.drives.get(mount.drive)
+            options["drives"].append(structs.replace(mount, drive=space.name(mount.drive)))
+        return options
+
+    @contextlib.asynccontextmanager
+    async def room_for(self, count: int, holder: str) -> AsyncIterator[None]:
+        """Reserve part of the quota for a request or a pool, until the ledger has it."""
+        owner, most = self.token.name, self.token.max_sandboxes
+        reserved = self.fleet.reserved[owner]
+        ahead = dict(reserved)
+
+        def recorded(db: Db) -> int:
+            # Those ahead may be recorded at any moment, and must count once.
+            skipped = [*ahead, holder]
+            live = f"status <> 'deleted' AND {LABELLED} AND NOT {_REQUESTED_BY}"
+            count = LEASES.count(db, live, LEASED, owner, REQUEST, json.dumps(skipped))
+            pools = POOLS.all(db, LABELLED, OWNER, owner)
+            return count + sum(pool.size for pool in pools if pool.name not in skipped)
+
+        reserved[holder] = count
+        try:
+            used = sum(ahead.values()) + await self.fleet.core.ledger.read(recorded)
+            if count and used + count > most:
+                raise QuotaExceeded(
+                    f"the token {owner!r} may have {most} sandboxes, counting its pools' sizes, "
+                    f"and has {used}: destroy some, or ask for a token with a larger quota"
+                )
+            yield
+        finally:
+            del reserved[holder]
+
+    def _oversees(self, labels: Mapping[str, str]) -> bool:
+        return self.token.admin or self.space.owns(labels)
+
+    async def _find(self, name_or_id: str, may: Callable[[Mapping[str, str]], bool]) -> SandboxInfo:
+        with contextlib.suppress(SandboxNotFound, InvalidArgument):
+            known_as = (
+                name_or_id if SANDBOX_ID.fullmatch(name_or_id) else self.space.name(name_or_id)
+            )
+            info = (await self.fleet.core.ledger.read(sandboxes.get, known_as)).info
+            if may(info.labels):
+                return info
+            if self.token.admin:
+                raise AccessDenied("an admin may see and destroy another's sandbox, but not use it")
+        raise SandboxNotFound(f"the server has no sandbox {name_or_id!r:.140} for this token")
+
+    async def _once(
+        self,
+        name: str | None,
+        key: str | None,
+        make: Callable[[str | None, dict[str, str]], Awaitable[AsyncSandbox]],
+    ) -> Box:
+        fleet, owner = self.fleet, self.token.name
+        known_as = None if name is None else self.space.name(name)
+        request = hashlib.sha256(f"{owner} {key or secrets.token_hex()!a}".encode()).hexdigest()[
+            :32
+        ]
+        marks = {LEASED: owner, REQUEST: request}
+
+        async def find_or_make() -> Box:
+            if key:
+                query = Query(labels={REQUEST: request}, statuses=_EVER, page_size=1)
+                for earlier in (await fleet.core.ledger.read(sandboxes.page, query)).items:
+                    # One that never came to run, perhaps since the server died, may be tried anew.
+                    if earlier.end_reason not in ("create_failed", "owner_died"):
+                        if earlier.name != known_as:
+                            raise NameTaken("this idempotency key was used for another sandbox")
+                        return await self.connect(earlier.id)
+            with self.space.plain_names():
+                async with self.room_for(1, request):
+                    return Box.of(await make(known_as, marks), fleet.policy)
+
+        creation = next((c for c in fleet.creations if c.request == request), None)
+        if creation is None:
+            fleet.begin(creation := Creation(owner, name, request), find_or_make)
+        return await creation.result()

@@ -1,0 +1,71 @@
+"""Response bodies, beside the records of `sandlease.model`. Clients ignore unknown fields."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from sandlease.model.records import EndReason, ErrorRecord, Status
+from sandlease.model.spec import Isolation, Network
+
+
+class Sandbox(Struct, frozen=True, kw_only=True):
+    id: str
+    name: str | None
+    owner: str | None
+    """The name of its token."""
+    status: Status
+    provider: str | None
+    image: str | None
+    labels: dict[str, str]
+    pool: str | None
+    spare: bool
+    """It waits in its pool for a claim."""
+    instance: int
+    workdir: str | None
+    network: Network
+    created_at: datetime
+    expires_at: datetime | None
+    expires_in: float | None
+    """Seconds, for clients whose clock differs from the server's."""
+    idle_timeout: float | None
+    ended_at: datetime | None
+    end_reason: EndReason | None
+    error_count: int
+    errors: list[ErrorRecord]
+
+
+class Server(Struct, frozen=True, kw_only=True):
+    """What the server offers, and what it allows the token that asks."""
+
+    version: str
+    time: datetime
+    token: str
+    admin: bool
+    providers: list[str]
+    capabilities: list[str]
+    isolation: Isolation
+    network: Network
+    max_sandboxes: int
+    max_ttl: float | None
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    """How a command ended. Bytes that aren't UTF-8 are replaced: stream a process to get them."""
+
+    exit_code: int
+    stdout: str
+    stderr: str
+    truncated: bool
+    timed_out: bool
+    out_of_memory: bool
+
+
+class PreparedImage(Struct, frozen=True):
+    id: str | None
+    """Changes with the image's content. null where that can't be told."""
+
+
+class PoolSample(Struct, frozen=True):
+    time: datetime
+    ready: int
+    claimed: int

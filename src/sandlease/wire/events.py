@@ -1,0 +1,42 @@
+"""The lines of a streamed answer. Every stream ends with `Exited`, `Ended` or `Failed`."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from sandlease.model.records import ErrorRecord
+from sandlease.wire.problems import Problem
+
+HEARTBEAT_INTERVAL = 10.0
+
+
+class Started(Struct, frozen=True, tag="started"):
+    id: str
+    """Names the process or connection in the calls that write to it or end it."""
+
+
+class Data(Struct, frozen=True, tag="data", omit_defaults=True):
+    data: bytes
+    stream: Literal["stdout", "stderr"] | None = None
+
+
+class Heartbeat(Struct, frozen=True, tag="heartbeat"):
+    """Tells a silent stream from a broken one."""
+
+
+class Exited(Struct, frozen=True, tag="exited"):
+    code: int
+    timed_out: bool = False
+    errors: list[ErrorRecord] = []
+    """What the sandbox did to the command, as its history has it."""
+
+
+class Ended(Struct, frozen=True, tag="ended"):
+    pass
+
+
+class Failed(Struct, frozen=True, tag="failed"):
+    error: Problem
+
+
+Event = Started | Data | Heartbeat | Exited | Ended | Failed
