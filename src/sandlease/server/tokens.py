@@ -38,6 +38,7 @@ class _Header(Struct):
 class _File(_Header):
     tokens: dict[str, Token]
     """By the SHA-256 of the secret, which is too random to need a slow hash."""
+    signing_key: bytes
 
 
 class Tokens:
@@ -45,7 +46,8 @@ class Tokens:
 
     def __init__(self, home: Path) -> None:
         self._path = home / "server" / "tokens.json"
-        self._loaded: tuple[object, dict[str, Token]] = (None, {})
+        self._stamp: object = None
+        self._file = _File(_FORMAT, {}, secrets.token_bytes(32))
 
     @property
     def is_new(self) -> bool:
@@ -53,6 +55,14 @@ class Tokens:
 
     def find(self, secret: str) -> Token | None:
         return self._current().get(_digest(secret))
+
+    def named(self, name: str) -> Token | None:
+        return next((token for token in self._current().values() if token.name == name), None)
+
+    def signing_key(self) -> bytes:
+        """For credentials that are derived, and must still hold after a restart."""
+        self._current()
+        return self._file.signing_key
 
     def all(self) -> list[Token]:
         return list(self._current().values())
@@ -86,19 +96,19 @@ class Tokens:
         # One stat for each request makes a revocation count at once.
         try:
             file = self._path.stat()
-            if (stamp := (file.st_ino, file.st_mtime_ns, file.st_size)) != self._loaded[0]:
-                self._loaded = (stamp, self._parse(self._path.read_bytes()))
+            if (stamp := (file.st_ino, file.st_mtime_ns, file.st_size)) != self._stamp:
+                self._stamp, self._file = stamp, self._parse(self._path.read_bytes())
         except FileNotFoundError:
             return {}
         except OSError as error:
             raise InvalidSettings(f"can't read {self._path}: {error.strerror}") from error
-        return self._loaded[1]
+        return self._file.tokens
 
-    def _parse(self, data: bytes) -> dict[str, Token]:
+    def _parse(self, data: bytes) -> _File:
         try:
             if msgspec.json.decode(data, type=_Header).version > _FORMAT:
                 raise InvalidSettings(f"a newer Sandlease wrote {self._path}: upgrade Sandlease")
-            return msgspec.json.decode(data, type=_File).tokens
+            return msgspec.json.decode(data, type=_File)
         except msgspec.DecodeError as error:
             raise InvalidSettings(
                 f"{self._path} is damaged ({error}): restore it, or delete it to start afresh"
@@ -112,10 +122,10 @@ class Tokens:
             folder.mkdir(mode=0o700, exist_ok=True)
             with (folder / "tokens.lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                self._loaded = (None, {})
+                self._stamp = None
                 yield (tokens := dict(self._current()))
                 with open(draft, "wb", opener=lambda at, flags: os.open(at, flags, 0o600)) as file:
-                    file.write(msgspec.json.encode(_File(_FORMAT, tokens)))
+                    file.write(msgspec.json.encode(_File(_FORMAT, tokens, self._file.signing_key)))
                     file.flush()
                     os.fsync(file.fileno())
                 draft.replace(self._path)

@@ -19,7 +19,7 @@ from sandlease.server.fleet.box import Box
 from sandlease.server.fleet.creations import Creation
 from sandlease.server.fleet.tenant import Tenant
 from sandlease.server.policy import Policy
-from sandlease.server.tokens import Tokens
+from sandlease.server.tokens import Token, Tokens
 from sandlease.wire.answers import PoolSample
 
 _SAMPLE_INTERVAL = 2.0
@@ -73,13 +73,14 @@ class Fleet:
             raise CredentialsRejected(
                 f"{problem}: `sandlease token create` on the server makes one"
             )
-        rate, now = self.policy.rate, time.monotonic()
-        left, then = self._allowances.get(token.name, (rate, now))
-        left = min(rate, left + (now - then) * rate)
-        if left < 1:
-            raise Throttled(f"a token is limited to {rate} requests a second: slow down")
-        self._allowances[token.name] = (left - 1, now)
-        return Tenant(self, token)
+        return self._admit(token)
+
+    def tenant_named(self, owner: str) -> Tenant:
+        """For a request that has proved in another way, such as a signature, whose it is."""
+        token = self.tokens.named(owner)
+        if token is None:
+            raise CredentialsRejected("the token behind this request was revoked")
+        return self._admit(token)
 
     def begin(self, creation: Creation, make: Callable[[], Awaitable[Box]]) -> None:
         async def run() -> None:
@@ -104,6 +105,15 @@ class Fleet:
         for creation in cancelled:
             await creation.finished.wait()
         return bool(cancelled)
+
+    def _admit(self, token: Token) -> Tenant:
+        rate, now = self.policy.rate, time.monotonic()
+        left, then = self._allowances.get(token.name, (rate, now))
+        left = min(rate, left + (now - then) * rate)
+        if left < 1:
+            raise Throttled(f"a token is limited to {rate} requests a second: slow down")
+        self._allowances[token.name] = (left - 1, now)
+        return Tenant(self, token)
 
     async def _keep_up(self, scope: anyio.CancelScope) -> None:
         with scope:

@@ -1,0 +1,33 @@
+"""Reads request bodies, up to a limit."""
+
+from collections.abc import AsyncIterator
+
+from starlette.requests import Request
+
+from sandlease.errors import InvalidArgument
+from sandlease.server.policy import MAX_JSON_BYTES
+
+
+class TooLarge(InvalidArgument):
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"the server takes at most {limit:,} bytes in this request: send less")
+
+
+def limited(request: Request, limit: int) -> AsyncIterator[bytes]:
+    """A declared length is refused at once, before anything is read or overwritten."""
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise TooLarge(limit)
+
+    async def chunks() -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in request.stream():
+            if (size := size + len(chunk)) > limit:
+                raise TooLarge(limit)
+            if chunk:
+                yield chunk
+
+    return chunks()
+
+
+async def read_whole(request: Request, limit: int = MAX_JSON_BYTES) -> bytes:
+    return b"".join([chunk async for chunk in limited(request, limit)])
