@@ -11,7 +11,7 @@ from pathlib import Path
 import anyio.to_thread
 import msgspec
 
-from sandlease.errors import ProviderUnavailable
+from sandlease.errors import ProviderUnavailable, Unsupported
 from sandlease.host.sockets import socket_address
 from sandlease.model.records import NetworkRefusal
 from sandlease.model.spec import Network
@@ -110,11 +110,14 @@ def _tell(folder: Path, message: SetRules | Stop) -> bool:
             channel.settimeout(_PATIENCE)
             with socket_address(folder / CONTROL_SOCKET) as address:
                 channel.connect(address)
-            return _exchange(channel, message) == DONE
+            answer = _exchange(channel, message)
     except (FileNotFoundError, ConnectionError):
         return False
     except OSError as error:
         raise ProviderUnavailable(f"the sandbox's network proxy doesn't answer: {error}") from error
+    if answer not in (DONE, b""):
+        raise Unsupported(f"the sandbox's network proxy keeps its old rules: {answer.decode()}")
+    return answer == DONE
 
 
 def _exchange(channel: socket.socket, message: Start | SetRules | Stop) -> bytes:

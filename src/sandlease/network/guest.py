@@ -48,6 +48,7 @@ def guest_environment(network: Network) -> dict[str, str]:
         **proxy,
         **{name.upper(): value for name, value in proxy.items()},
         **dict.fromkeys(_BUNDLE_VARIABLES, _BUNDLE),
+        "npm_config_cafile": _BUNDLE,  # or one in an npmrc would win
         "APT_CONFIG": _APT_CONFIG,
         "NODE_USE_ENV_PROXY": "1",
     }

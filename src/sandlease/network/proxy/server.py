@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from sandlease.errors import InvalidArgument
 from sandlease.model.spec import Network
 from sandlease.network.messages import DONE, SetRules, Stop
 from sandlease.network.proxy.conversation import Conversation, turn_away
@@ -47,15 +48,19 @@ class Server:
                 orders.create_task(self._obey(caller))
 
     async def _obey(self, caller: Wire) -> None:
-        with contextlib.closing(caller), contextlib.suppress(OSError, msgspec.DecodeError):
+        with contextlib.closing(caller), contextlib.suppress(OSError):
             message = bytearray()
             while data := await caller.receive():
                 message += data
-            order = msgspec.json.decode(message, type=SetRules | Stop)
-            if isinstance(order, Stop):
-                os._exit(0)
-            await self._set_rules(order.network)
-            await caller.send(DONE)
+            try:
+                order = msgspec.json.decode(message, type=SetRules | Stop)
+                if isinstance(order, Stop):
+                    os._exit(0)
+                await self._set_rules(order.network)
+            except (msgspec.DecodeError, InvalidArgument) as error:
+                await caller.send(str(error).encode())
+            else:
+                await caller.send(DONE)
 
     async def _set_rules(self, network: Network) -> None:
         self._dialer.policy = Policy(network)
