@@ -14,7 +14,6 @@ from sandlease.errors import ProviderUnavailable
 from sandlease.network import GUEST_ADDRESS, Proxies, guest_environment, guest_files
 from sandlease.providers.local.channel import Channel, ask_init
 from sandlease.providers.local.files import LocalFiles
-from sandlease.providers.local.runtime import layout
 
 
 async def dial(folder: str, port: int) -> ByteStream:
@@ -63,20 +62,9 @@ async def attach_proxy(proxies: Proxies, folder: str, network: Network) -> None:
 
 
 async def change_network(proxies: Proxies, folder: str, network: Network) -> None:
-    await ask_init(folder, {"op": "state"})  # raises if it has gone
-    await to_thread.run_sync(layout.write, folder, {"network": network}, layout.NETWORK)
     if not await proxies.set_rules(Path(folder), network) and network != "none":
         await attach_proxy(proxies, folder, network)
     await ask_init(folder, {"op": "network_env", "env": guest_environment(network)})
-
-
-def last_rules(folder: str, at_first: Network) -> Network:
-    record = layout.read(folder, layout.NETWORK)
-    if record is None:
-        # Rules that were set but can't be read mustn't give way to wider ones.
-        return "none" if os.path.exists(f"{folder}/{layout.NETWORK}") else at_first
-    network: Network = record["network"]
-    return tuple(network) if isinstance(network, list) else network
 
 
 async def _once(content: bytes) -> AsyncIterator[bytes]:

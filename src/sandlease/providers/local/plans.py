@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path, PurePosixPath
 
-from sandlease.contract import Network, Ref, Request
+from sandlease.contract import Ref, Request
 from sandlease.errors import ProviderUnavailable
 from sandlease.images import StoredImage
 from sandlease.network import guest_environment
@@ -58,9 +58,7 @@ class Planner:
         self.host_tools_id: str = os.path.basename(self._described[True]["path"])
         """Changes with the Python in use and with the system's release."""
 
-    def plan(
-        self, request: Request, image: StoredImage | None, layers: list[Path], network: Network
-    ) -> Message:
+    def plan(self, request: Request, image: StoredImage | None, layers: list[Path]) -> Message:
         spec = request.spec
         skeleton = self._skeletons[image is None]
         mounts = [_mount("system", path, path, read_only=True) for path in skeleton.binds]
@@ -88,7 +86,7 @@ class Planner:
                 "user": spec.user,
                 "image_user": image and image.user,
                 "env": skeleton.env | (image.env if image else {}),
-                "network_env": guest_environment(network),
+                "network_env": guest_environment(spec.network),
                 "memory": spec.memory,
                 "shares_host_folder": writes_to_host,
                 "seccomp": [self._usual_filter, *[self._no_setuid_filter] * writes_to_host],

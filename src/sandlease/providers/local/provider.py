@@ -28,7 +28,7 @@ from sandlease.contract import (
     Spec,
     State,
 )
-from sandlease.errors import InvalidArgument, ProviderUnavailable, SnapshotNotFound, Unsupported
+from sandlease.errors import ProviderUnavailable, SnapshotNotFound, Unsupported
 from sandlease.images import IdMap, ImageStore, StoredImage
 from sandlease.model.image import Image
 from sandlease.model.records import Metrics, NetworkRefusal
@@ -38,7 +38,7 @@ from sandlease.providers.local import process, state
 from sandlease.providers.local.channel import Message, ask_init
 from sandlease.providers.local.files import LocalFiles
 from sandlease.providers.local.forkserver import ForkServer
-from sandlease.providers.local.network import attach_proxy, change_network, dial, last_rules
+from sandlease.providers.local.network import attach_proxy, change_network, dial
 from sandlease.providers.local.plans import Folders, Planner
 from sandlease.providers.local.runtime import layout
 from sandlease.providers.local.runtime.server import cgroups
@@ -120,8 +120,8 @@ class LocalProvider(Provider):
             image, layers = await self._pinned(self._folders.snapshot(request.snapshot.key), ids)
         elif request.spec.image:
             image, layers = await self._unpacked(request.spec.image, ids)
-        plan = planner.plan(request, image, layers, request.spec.network)
-        await self._boot(plan, request.owner_pid, request.spec.network)
+        plan = planner.plan(request, image, layers)
+        await self._boot(plan, request)
         if image:
             try:
                 await to_thread.run_sync(
@@ -135,16 +135,15 @@ class LocalProvider(Provider):
         planner, ids = await self._ready()
         folder = self._folders.sandbox(request.ref)
         image, layers = await self._pinned(folder, ids)
-        rules = await to_thread.run_sync(last_rules, folder, request.spec.network)
         await self._proxies.stop(Path(folder))
-        plan = planner.plan(request, image, layers, rules) | {"again": True}
-        await self._boot(plan, request.owner_pid, rules)
+        plan = planner.plan(request, image, layers) | {"again": True}
+        await self._boot(plan, request)
 
-    async def _boot(self, plan: Message, owner_pid: int | None, rules: Network) -> None:
-        with _pidfd_of(owner_pid) as owner:
+    async def _boot(self, plan: Message, request: Request) -> None:
+        with _pidfd_of(request.owner_pid) as owner:
             await self._server.ask(plan, owner)
-        if rules != "none":
-            await attach_proxy(self._proxies, plan["folder"], rules)
+        if request.spec.network != "none":
+            await attach_proxy(self._proxies, plan["folder"], request.spec.network)
 
     async def find(self, ledger: str) -> list[Ref]:
         try:
@@ -241,10 +240,7 @@ class LocalProvider(Provider):
 
 @contextlib.contextmanager
 def _pidfd_of(pid: int | None) -> Iterator[list[int]]:
-    try:
-        pidfds = [] if pid is None else [os.pidfd_open(pid)]
-    except ProcessLookupError:
-        raise InvalidArgument(f"the owner, process {pid}, has ended") from None
+    pidfds = [] if pid is None else [os.pidfd_open(pid)]
     try:
         yield pidfds
     finally:

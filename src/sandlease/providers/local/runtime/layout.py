@@ -26,13 +26,11 @@ FILES = "files"
 WORK = "work"
 IMAGE = "image"
 """The pin that keeps its image in the store."""
-NETWORK = "network.json"
-"""The rules of the last `set_network`."""
 
 
-def read(folder: str, name: str = RECORD) -> Message | None:
+def read(folder: str) -> Message | None:
     try:
-        with open(f"{folder}/{name}", "rb", buffering=0) as file:
+        with open(f"{folder}/{RECORD}", "rb", buffering=0) as file:
             record: Message = json.loads(file.read().decode())
     except (FileNotFoundError, ValueError):  # a power cut can leave it empty
         return None
@@ -41,10 +39,10 @@ def read(folder: str, name: str = RECORD) -> Message | None:
     return record
 
 
-def write(folder: str, record: Message, name: str = RECORD) -> None:
-    with open(f"{folder}/{name}.new", "wb") as file:
+def write(folder: str, record: Message) -> None:
+    with open(f"{folder}/{RECORD}.new", "wb") as file:
         file.write(json.dumps({"version": VERSION, **record}).encode())
-    os.rename(f"{folder}/{name}.new", f"{folder}/{name}")
+    os.rename(f"{folder}/{RECORD}.new", f"{folder}/{RECORD}")
 
 
 def read_text(path: str) -> str:
