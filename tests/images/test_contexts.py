@@ -1,5 +1,6 @@
 """Build contexts: what is sent, when it is built again, and each real builder."""
 
+import contextlib
 import io
 import json
 import os
@@ -7,6 +8,8 @@ import shlex
 import shutil
 import tarfile
 
+import anyio
+import psutil
 import pytest
 
 from sandlease.errors import ImageRefused, ProviderUnavailable
@@ -15,6 +18,7 @@ from sandlease.model.image import Image
 from tests.support.images import BUSYBOX, archive_files, busybox_archive, layer
 from tests.support.namespaces import Namespaces
 from tests.support.requirements import require_programs, require_root
+from tests.support.waiting import wait_until
 
 FILES = ["a.log", "a.py", "b/a.log", "b/keep.md", "b/c/a.log", "b/c/keep.md", "#x", "[x]"]
 IGNORE_CASES = [
@@ -148,6 +152,26 @@ def test_a_context_is_built_once_for_each_content(store, builder, tmp_path):
     shutil.rmtree(tmp_path / "bin")
     copy = make_context(tmp_path / "copy", files | {"secret": "changed"}, "build/Recipe")
     assert store.tree(copy) == tree
+
+
+def test_cancelling_stops_the_build(store, dockerd, tmp_path, monkeypatch):
+    only_builder(monkeypatch, tmp_path / "bin", "docker", ["docker", "--host", dockerd.host])
+    image = make_context(tmp_path / "app", {"Dockerfile": f"FROM {BUSYBOX}\nRUN sleep 987"})
+
+    def step_runs():
+        daemons = psutil.Process(dockerd.namespaces.pid).children(recursive=True)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return any(each.cmdline() == ["sleep", "987"] for each in daemons)
+
+    async def cancel_midway():
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(store.store.resolve, image)
+            await anyio.to_thread.run_sync(wait_until, step_runs, "the build step", 120)
+            tasks.cancel_scope.cancel()
+
+    anyio.run(cancel_midway)
+    wait_until(lambda: step_runs() is False, "the end of the build step")
+    assert store.files() == {}
 
 
 def test_docker_agrees_on_what_is_ignored(dockerd, tmp_path):

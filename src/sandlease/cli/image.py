@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import shutil
 import sys
 import threading
@@ -79,7 +80,7 @@ def rm(images: Sequence[str], as_json: bool) -> None:
 
     removed: list[ImageInfo] = []
     try:
-        with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+        with contextlib.redirect_stdout(io.StringIO() if as_json else sys.stdout):
             remove_each(
                 images, lambda each: removed.append(wait(inventory.remove(_store().cache, each)))
             )

@@ -1,5 +1,6 @@
 """Has an installed Docker, Podman or Buildah turn a context into an archive."""
 
+import contextlib
 import os
 import shutil
 from pathlib import Path
@@ -15,6 +16,7 @@ from sandlease.images.context import BuildContext
 # Each builder, with a command that fails if it can't work now.
 _PROBES = {"docker": "version", "podman": "info", "buildah": "info"}
 _PROBE_TIMEOUT = 30
+_STOP_TIMEOUT = 5
 _SHOWN_OUTPUT_BYTES = 2000
 
 NO_BUILDER = (
@@ -73,16 +75,20 @@ async def _run(command: list[str], work: Path, stdin: Path | None = None) -> str
         await anyio.open_file(log, "w+b") as output,
         await anyio.open_file(stdin or os.devnull, "rb") as source,
     ):
-        done = await anyio.run_process(
-            command,
-            stdin=source.wrapped,
-            stdout=output.wrapped,
-            stderr=STDOUT,
-            cwd=work,
-            check=False,
+        process = await anyio.open_process(
+            command, stdin=source.wrapped, stdout=output.wrapped, stderr=STDOUT, cwd=work
         )
-        if done.returncode == 0:
-            return None
+        async with process:
+            try:
+                if await process.wait() == 0:
+                    return None
+            finally:
+                if process.returncode is None:
+                    # Killed at once, Podman and Buildah would leave their build container behind.
+                    with contextlib.suppress(ProcessLookupError):
+                        process.terminate()
+                    with anyio.move_on_after(_STOP_TIMEOUT, shield=True):
+                        await process.wait()
         await output.seek(max(0, await output.seek(0, os.SEEK_END) - _SHOWN_OUTPUT_BYTES))
         text = (await output.read()).decode(errors="replace").strip()
-        return text or f"exit status {done.returncode}"
+        return text or f"exit status {process.returncode}"

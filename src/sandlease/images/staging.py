@@ -60,8 +60,9 @@ class Staging:
         (folder / "config").write_bytes(raw_config)
         flush(folder / "config")
         for layer in layers:
-            flush(layer / "tar")
-            flush(layer / "index")
+            if not (self._cache.layers / layer.name).exists():
+                flush(layer / "tar")
+                flush(layer / "index")
         return image
 
     def _layer(self, diff_id: str) -> Path:
