@@ -2,6 +2,10 @@ import os
 
 import pytest
 
+from tests.support.machine import kill_wardens
+
+pytest.register_assert_rewrite("tests.support.pools")
+
 
 @pytest.fixture(scope="session")
 def anyio_backend():
@@ -21,6 +25,9 @@ def _away_from_the_users_own(tmp_path_factory):
         patch.setenv("SANDLEASE_CONFIG", str(folder / "sandlease.toml"))
         patch.setenv("SANDLEASE_PROVIDER", "local")
         yield
+    # What a test left for a warden to retry, at an engine that is gone, would keep it for ever.
+    for test_folder in tmp_path_factory.getbasetemp().iterdir():
+        kill_wardens(test_folder)
 
 
 @pytest.fixture

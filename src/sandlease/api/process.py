@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import io
 from collections.abc import AsyncIterator
@@ -28,24 +27,22 @@ class AsyncStream:
     def __init__(self, background: Background, name: str) -> None:
         self._background = background
         self._name = name
+        # What `lines` has fetched but not yet given, for whichever reader comes next.
+        self._ahead = bytearray()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        while output := await _next_output(self._background, [self._name]):
-            yield output.data
+        with self._background.reading([self._name]):
+            while self._ahead or await self._fetch():
+                yield self._take(len(self._ahead))
 
     async def lines(self) -> AsyncIterator[str]:
         """Yield lines of text without their line ends. One over 1 MiB comes in pieces."""
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        unfinished = ""
-        async for data in self:
-            *lines, unfinished = (unfinished + decoder.decode(data)).split("\n")
-            for line in lines:
-                yield line.removesuffix("\r")
-            if len(unfinished) > _LONGEST_LINE:
-                yield unfinished
-                unfinished = ""
-        if unfinished := unfinished + decoder.decode(b"", final=True):
-            yield unfinished
+        with self._background.reading([self._name]):
+            while self._ahead or await self._fetch():
+                end = self._ahead.find(b"\n") + 1
+                if end or len(self._ahead) > _LONGEST_LINE or not await self._fetch():
+                    line = self._take(end or len(self._ahead)).decode(errors="replace")
+                    yield line.removesuffix("\n").removesuffix("\r")
 
     async def read(self) -> bytes:
         """Return all that is still to come, up to 1 GiB."""
@@ -54,6 +51,17 @@ class AsyncStream:
             if whole.write(data) and whole.tell() > MAX_OUTPUT:
                 raise InvalidArgument(f"{self._name} is over the 1 GiB that read returns: iterate")
         return whole.getvalue()
+
+    async def _fetch(self) -> bool:
+        if output := await _next_output(self._background, [self._name]):
+            self._ahead += output.data
+        return output is not None
+
+    def _take(self, size: int) -> bytes:
+        with memoryview(self._ahead) as view:
+            data = bytes(view[:size])
+        del self._ahead[:size]
+        return data
 
 
 class AsyncProcess(Undoable):
@@ -65,15 +73,17 @@ class AsyncProcess(Undoable):
 
     def __init__(self, background: Background) -> None:
         self._background = background
+        self._stdout = AsyncStream(background, "stdout")
+        self._stderr = AsyncStream(background, "stderr")
 
     @property
     def stdout(self) -> AsyncStream:
-        return AsyncStream(self._background, "stdout")
+        return self._stdout
 
     @property
     def stderr(self) -> AsyncStream:
         """Empty on a PTY, where all output is stdout."""
-        return AsyncStream(self._background, "stderr")
+        return self._stderr
 
     @property
     def exit_code(self) -> int | None:
@@ -82,8 +92,9 @@ class AsyncProcess(Undoable):
 
     async def output(self) -> AsyncIterator[Output]:
         """Yield both streams as they come. Each item has a `stream` and its `data`."""
-        while output := await _next_output(self._background, ["stdout", "stderr"]):
-            yield output
+        with self._background.reading(["stdout", "stderr"]):
+            while output := await _next_output(self._background, ["stdout", "stderr"]):
+                yield output
 
     @on_runtime
     async def write(self, data: bytes | str) -> None:

@@ -8,7 +8,9 @@ A cancellation or Ctrl-C cancels the call, waits for its clean-up, and then prop
 import asyncio
 import contextlib
 import functools
+import logging
 import os
+import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
@@ -160,6 +162,9 @@ class _Call(Generic[T]):
 
 
 def _spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    # We run in a copy of the caller's context, which may tell anyio that this is trio.
+    if sniffio := sys.modules.get("sniffio"):
+        sniffio.current_async_library_cvar.set("asyncio")
     task = asyncio.create_task(work)
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)
@@ -172,9 +177,15 @@ def _loop() -> asyncio.AbstractEventLoop:
     new = asyncio.SelectorEventLoop()
     loop = _loops.setdefault(os.getpid(), new)
     if loop is new:
+        new.set_exception_handler(_log_quietly)
         # anyio keeps its worker threads for as long as the loop's root task lives.
         forever = (anyio.sleep_forever(),)
         threading.Thread(None, new.run_until_complete, "sandlease", forever, daemon=True).start()
     else:
         new.close()
     return loop
+
+
+def _log_quietly(_: asyncio.AbstractEventLoop, event: dict[str, Any]) -> None:
+    """Such as an SDK's client left open at exit. The host's stderr isn't ours to write to."""
+    logging.getLogger("sandlease").debug("%s", event["message"], exc_info=event.get("exception"))

@@ -80,6 +80,8 @@ class Created(Struct, frozen=True, kw_only=True):
     isolation: Isolation = "process"
     expires_at: float | None = None
     """The Unix time at which the provider will delete it unasked."""
+    spec: Spec | None = None
+    """For a `Request.claim`: the member's spec, without `env` and `setup`."""
 
 
 class Fault(Struct, frozen=True):

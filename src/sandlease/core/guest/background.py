@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 
 import anyio
 
@@ -16,10 +16,11 @@ from sandlease.model.records import Result
 
 # How long a full buffer holds the command up for a reader that may never come.
 _GRACE = 2.0
+_READ_AHEAD = 2 * CHUNK
 
 
 class _Buffer(Tail):
-    reader_seen = False
+    readers = 0
     taken_at = -math.inf
     arrival = 0
     """Orders the two streams by their oldest unread byte."""
@@ -53,18 +54,27 @@ class Background:
         if self._error and not self._started:
             raise self._error
 
+    @contextlib.contextmanager
+    def reading(self, streams: Sequence[str]) -> Iterator[None]:
+        """Nothing of these streams is dropped meanwhile. This may be used from any thread."""
+        for name in streams:
+            self._buffers[name].readers += 1
+        try:
+            yield
+        finally:
+            for name in streams:
+                self._buffers[name].readers -= 1
+
     async def read(self, streams: Sequence[str]) -> Output | None:
         """Return the oldest unread output of these streams, or None after the last."""
         self.connection.require_own_process()
         buffers = {name: self._buffers[name] for name in streams}
-        for buffer in buffers.values():
-            buffer.reader_seen = True
         await self._until(lambda: self._finished or any(each.data for each in buffers.values()))
         if unread := [name for name in streams if buffers[name].data]:
             name = min(unread, key=lambda name: buffers[name].arrival)
             buffer = buffers[name]
             with memoryview(buffer.data) as view:
-                data = bytes(view[: 4 * CHUNK])
+                data = bytes(view[:CHUNK])
             del buffer.data[: len(data)]
             buffer.taken_at = anyio.current_time()
             self._notify()
@@ -147,9 +157,9 @@ class Background:
         buffer = self._buffers[output.stream]
         data = memoryview(output.data)
         while data:
-            full_since = anyio.current_time()
-            while len(buffer.data) >= buffer.limit and self._holds_up(buffer, full_since):
-                with anyio.move_on_after(_GRACE):
+            since = anyio.current_time()
+            while self._holds_up(buffer, since):
+                with anyio.move_on_after(_GRACE / 4):
                     await self._changed.wait()
             room = buffer.limit - len(buffer.data) or len(data)
             if not buffer.data:
@@ -158,12 +168,14 @@ class Background:
             data = data[room:]
             self._notify()
 
-    def _holds_up(self, buffer: _Buffer, full_since: float) -> bool:
+    def _holds_up(self, buffer: _Buffer, since: float) -> bool:
         now = anyio.current_time()
-        if buffer.reader_seen:
-            # Unless its reader has moved on to `wait`, which would never return.
-            return not self._waiters or now < buffer.taken_at + _GRACE
-        return not (self._waiters or buffer.truncated) and now < full_since + _GRACE
+        if buffer.readers:
+            # A reader that has moved on to `wait` would otherwise wait for ever.
+            has_left = self._waiters and now > buffer.taken_at + _GRACE
+            return len(buffer.data) >= min(buffer.limit, _READ_AHEAD) and not has_left
+        may_yet_come = not (self._waiters or buffer.truncated) and now < since + _GRACE
+        return len(buffer.data) >= buffer.limit and may_yet_come
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():

@@ -16,7 +16,7 @@ from sandlease.core.lifecycle.teardown import discard
 from sandlease.core.providers.registry import Bound, Broken, as_ours
 from sandlease.core.providers.screening import screen, screen_created
 from sandlease.errors import ProviderUnavailable, SnapshotNotFound
-from sandlease.ledger import resources, sandboxes
+from sandlease.ledger import listing, resources, sandboxes
 from sandlease.ledger import storage as stored
 from sandlease.ledger.rows import Resource, SandboxRow
 from sandlease.ledger.sandboxes import Record
@@ -138,9 +138,12 @@ class Attempt:
             resource=requested.key,
             provider=bound.name,
             workdir=created.workdir,
-            spec=structs.replace(self.row.spec, user=request.spec.user),
+            spec=created.spec or structs.replace(self.row.spec, user=request.spec.user),
+            pool=self.claim.pool if self.claim else self.row.pool,
             expires_at=self.terms.ttl and time.time() + self.terms.ttl,
         )
+        if created.spec:
+            listing.set_labels(db, self.row.id, created.spec.labels)
         if not record:
             sandboxes.end(db, self.row.id, "create_failed")
         return record or sandboxes.get(db, self.row.id)
