@@ -15,7 +15,7 @@ HEADER = '''"""The sync twins of the async classes. Don't edit: run scripts/gene
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
@@ -31,7 +31,7 @@ def converted(call, returns):
     """Wrap an async twin's result in its sync twin."""
     if returns == "Self":
         return f"cls({call})"
-    if returns.startswith("AsyncIterator["):
+    if returns.startswith("AsyncGenerator["):
         return f"iterate({call})"
     if twin := re.fullmatch(r"AbstractAsyncContextManager\[Async(\w+)\]", returns):
         return f"enter({call}, {twin[1]})"
@@ -55,7 +55,7 @@ def method(owner, node):
         passed += [f"{each.arg}={each.arg}" for each in args.kwonlyargs]
         passed += [f"**{args.kwarg.arg}"] if args.kwarg else []
         call += f"({', '.join(passed)})"
-    if isinstance(node, ast.AsyncFunctionDef) and not returns.startswith("AsyncIterator["):
+    if isinstance(node, ast.AsyncFunctionDef) and not returns.startswith("AsyncGenerator["):
         call = f"wait({call})"
 
     body = f"return {converted(call, returns)}"

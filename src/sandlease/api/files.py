@@ -6,7 +6,7 @@ import builtins
 import contextlib
 import errno
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from pathlib import Path
 
 import anyio
@@ -48,7 +48,7 @@ class AsyncFiles:
         """Line ends come back as they are."""
         return (await self.read_bytes(path)).decode(encoding)
 
-    async def stream(self, path: AnyPath) -> AsyncIterator[bytes]:
+    async def stream(self, path: AnyPath) -> AsyncGenerator[bytes]:
         """Yield a file in pieces."""
         reader = await self._open_reader(path)
         try:

@@ -1,6 +1,6 @@
 """Listings that page by cursor."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Generic, TypeVar
 
 from msgspec import structs
@@ -23,7 +23,7 @@ class AsyncListing(Generic[T]):
         """Return one page, and the cursor of the next."""
         return await self._fetch(self._query)
 
-    async def __aiter__(self) -> AsyncIterator[T]:
+    async def __aiter__(self) -> AsyncGenerator[T]:
         query = self._query
         while True:
             page = await self._fetch(query)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from types import TracebackType
 from typing import Self
 
@@ -30,12 +30,12 @@ class AsyncStream:
         # What `lines` has fetched but not yet given, for whichever reader comes next.
         self._ahead = bytearray()
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
+    async def __aiter__(self) -> AsyncGenerator[bytes]:
         with self._background.reading([self._name]):
             while self._ahead or await self._fetch():
                 yield self._take(len(self._ahead))
 
-    async def lines(self) -> AsyncIterator[str]:
+    async def lines(self) -> AsyncGenerator[str]:
         """Yield lines of text without their line ends. One over 1 MiB comes in pieces."""
         with self._background.reading([self._name]):
             while self._ahead or await self._fetch():
@@ -90,7 +90,7 @@ class AsyncProcess(Undoable):
         """None while it runs."""
         return self._background.ending.code if self._background.ending else None
 
-    async def output(self) -> AsyncIterator[Output]:
+    async def output(self) -> AsyncGenerator[Output]:
         """Yield both streams as they come. Each item has a `stream` and its `data`."""
         with self._background.reading(["stdout", "stderr"]):
             while output := await _next_output(self._background, ["stdout", "stderr"]):

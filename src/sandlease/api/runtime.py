@@ -12,7 +12,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -87,7 +87,7 @@ def wait(work: Awaitable[T]) -> T:
     return call.result()
 
 
-def iterate(items: AsyncIterator[T]) -> Iterator[T]:
+def iterate(items: AsyncGenerator[T]) -> Generator[T]:
     try:
         while True:
             yield wait(anext(items))
@@ -95,8 +95,7 @@ def iterate(items: AsyncIterator[T]) -> Iterator[T]:
         return
     finally:
         # Not waited for: the collector may run this on any thread, even our loop's.
-        if close := getattr(items, "aclose", None):
-            _Call(close(), lambda: None).start()
+        _Call(items.aclose(), lambda: None).start()
 
 
 @contextlib.contextmanager

@@ -183,6 +183,11 @@ class AsyncSandbox(Undoable):
         return self.info.workdir or "/"
 
     @property
+    def image_command(self) -> builtins.list[str]:
+        """The image's ENTRYPOINT and CMD, for `spawn`. Empty where the provider can't tell."""
+        return builtins.list(self._shared.record.row.image_command)
+
+    @property
     def ports(self) -> dict[int, Port]:
         """Where each guest port in `ports=` was published."""
         return {port.guest: port for port in self.info.ports}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import (
+    Generator,
     Iterable,
-    Iterator,
     Mapping,
     Sequence,
 )
@@ -62,7 +62,7 @@ class Listing(Generic[T]):
         """Return one page, and the cursor of the next."""
         return wait(self._async.page())
 
-    def __iter__(self) -> Iterator[T]:
+    def __iter__(self) -> Generator[T]:
         return iterate(self._async.__aiter__())
 
 
@@ -72,10 +72,10 @@ class Stream:
     def __init__(self, twin: AsyncStream) -> None:
         self._async = twin
 
-    def __iter__(self) -> Iterator[bytes]:
+    def __iter__(self) -> Generator[bytes]:
         return iterate(self._async.__aiter__())
 
-    def lines(self) -> Iterator[str]:
+    def lines(self) -> Generator[str]:
         """Yield lines of text without their line ends. One over 1 MiB comes in pieces."""
         return iterate(self._async.lines())
 
@@ -108,7 +108,7 @@ class Process:
         """None while it runs."""
         return self._async.exit_code
 
-    def output(self) -> Iterator[Output]:
+    def output(self) -> Generator[Output]:
         """Yield both streams as they come. Each item has a `stream` and its `data`."""
         return iterate(self._async.output())
 
@@ -203,7 +203,7 @@ class Files:
         """Line ends come back as they are."""
         return wait(self._async.read_text(path, encoding))
 
-    def stream(self, path: AnyPath) -> Iterator[bytes]:
+    def stream(self, path: AnyPath) -> Generator[bytes]:
         """Yield a file in pieces."""
         return iterate(self._async.stream(path))
 
@@ -368,6 +368,11 @@ class Sandbox:
     @property
     def workdir(self) -> str:
         return self._async.workdir
+
+    @property
+    def image_command(self) -> builtins.list[str]:
+        """The image's ENTRYPOINT and CMD, for `spawn`. Empty where the provider can't tell."""
+        return self._async.image_command
 
     @property
     def ports(self) -> dict[int, Port]:

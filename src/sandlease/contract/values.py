@@ -77,6 +77,8 @@ class Created(Struct, frozen=True, kw_only=True):
     """A "vm" is bare: the core calls `load_image` on it next."""
     built_from: Image | None = None
     """The image that this container was made from, where `container_accepts` doesn't cover it."""
+    command: tuple[str, ...] = ()
+    """The image's ENTRYPOINT and CMD, where known. Nothing runs them unasked."""
     isolation: Isolation = "process"
     expires_at: float | None = None
     """The Unix time at which the provider will delete it unasked."""
@@ -110,3 +112,5 @@ class State(Struct, frozen=True):
     """Why it is dead."""
     faults: tuple[Fault, ...] = ()
     """What it has survived, oldest first."""
+    instance: int | None = None
+    """The current boot, where the provider restarts sandboxes by itself."""

@@ -69,6 +69,7 @@ class SandboxRow(Lease, frozen=True, kw_only=True):
     provider: str | None = None
     pool: str | None = None
     workdir: str | None = None
+    image_command: list[str] = []
     restarts: int = 0
     created_at: float
     ended_at: float | None = None
@@ -161,7 +162,7 @@ class Presence(Struct, frozen=True, kw_only=True):
 
 
 LEASES = Table("sandboxes", Lease, json=("ports",))
-SANDBOXES = Table("sandboxes", SandboxRow, json=("ports", "spec", "private"))
+SANDBOXES = Table("sandboxes", SandboxRow, json=("ports", "spec", "private", "image_command"))
 RESOURCES = Table("resources", Resource, json=("binding",))
 SCOPES = Table("scopes", Scope, json=("binding",))
 POOLS = Table("pools", PoolRow, json=("spec", "chain"))

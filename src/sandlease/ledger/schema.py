@@ -24,6 +24,7 @@ MIGRATIONS = (
         provider TEXT,
         pool TEXT,
         workdir TEXT,
+        image_command TEXT NOT NULL,
         restarts INTEGER NOT NULL,
         created_at DOUBLE PRECISION NOT NULL,
         ended_at DOUBLE PRECISION,

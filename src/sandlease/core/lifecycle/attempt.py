@@ -138,6 +138,7 @@ class Attempt:
             resource=requested.key,
             provider=bound.name,
             workdir=created.workdir,
+            image_command=created.command,
             spec=created.spec or structs.replace(self.row.spec, user=request.spec.user),
             pool=self.claim.pool if self.claim else self.row.pool,
             expires_at=self.terms.ttl and time.time() + self.terms.ttl,

@@ -36,6 +36,8 @@ async def examine(core: Core, bound: Bound, sandbox_id: str, revive: bool = Fals
     state = await _inspect(core, bound, record.resource)
     if state and state.faults:
         await core.ledger.write(history.add, sandbox_id, state.faults)
+    if state and state.instance and state.instance > record.row.instance:
+        await core.ledger.write(sandboxes.change, sandbox_id, instance=state.instance)
     if _needs_action(state, revive or record.row.is_spare):
         # Look again under the hold: another process may have been restarting it.
         async with holding(core, sandbox_id) as (record, held):
