@@ -79,10 +79,22 @@ def test_an_upload_arrives_whole(box, site, options):
 
 
 @pytest.mark.parametrize("option", ["--http1.0", "--http1.1", "--proxytunnel"])
-def test_a_download_arrives_whole(box, site, option):
-    body = random.Random(1).randbytes(3 << 20)
-    (site.folder / "download").write_bytes(body)
-    assert box.run([*CURL, option, f"{site.url}/download"], check=True).stdout_bytes == body
+def test_downloads_arrive_whole_one_after_another(box, site, option):
+    bodies = {
+        "large": random.Random(1).randbytes(9 << 20),
+        "small": random.Random(2).randbytes(1 << 20),
+    }
+    for name, body in bodies.items():
+        (site.folder / name).write_bytes(body)
+    urls = [f"{site.url}/{name}" for name in bodies]
+    received = box.run([*CURL, option, *urls], check=True).stdout_bytes
+    assert hashlib.sha256(received).digest() == hashlib.sha256(b"".join(bodies.values())).digest()
+    assert box.run([*CURL, option, "--head", *urls], check=True).stdout.count("200 OK") == 2
+
+
+@pytest.mark.parametrize("promised", [1000, 100 << 20])
+def test_a_download_that_its_server_breaks_off_fails(box, site, promised):
+    assert box.run([*CURL, f"{site.url}/short/{promised}"]).exit_code == 56
 
 
 def test_an_answer_gets_through_before_the_upload_ends(proxy, site):

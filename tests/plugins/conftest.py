@@ -10,7 +10,7 @@ from tests.support.requirements import require_modules, require_programs
 
 @pytest.fixture(scope="module")
 def site_packages(tmp_path_factory, pytestconfig):
-    """A folder with examples/provider installed in it, on this process's and its children's path."""
+    """A folder with examples/provider installed in it, on our path and on our children's."""
     require_modules("hatchling")
     require_programs("bwrap", "nsenter", "setpriv")
     folder = tmp_path_factory.mktemp("site-packages")

@@ -103,6 +103,10 @@ class _SiteHandler(http.server.SimpleHTTPRequestHandler):
         self.reply(b"last")
         self.close_connection = True
 
+    def route_short(self, promised):
+        self.reply(b"a start", length=int(promised))
+        self.close_connection = True
+
     def route_early(self):
         self.reply(b"too large", status=413)
         self.body()

@@ -22,6 +22,8 @@ from sandlease.network.upstream import read_upstream
 _PATIENCE = 30.0
 # A proxy inherits what the interpreter and the resolver need, and none of its creator's secrets.
 _INHERITED = ("LD_LIBRARY_PATH", "PYTHONHOME", "HOSTALIASES", "LOCALDOMAIN", "RES_OPTIONS")
+# Or glibc hands the buffers of each chunk back to the kernel, and faults them in for the next.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "MALLOC_TRIM_THRESHOLD_": str(4 << 20)}
 
 
 class Proxies:
@@ -95,7 +97,7 @@ def _launch_spawner() -> socket.socket:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             cwd="/",
-            env=environment,
+            env=environment | _ALLOCATOR,
             start_new_session=True,
         )
     if launch.returncode:

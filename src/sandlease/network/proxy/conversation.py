@@ -9,11 +9,13 @@ import h11
 
 from sandlease.model.network import Address, parse_host, split_port
 from sandlease.network.proxy.dialer import Declined, Dialer, Route
+from sandlease.network.proxy.peer import MAX_HEADER_BYTES, Peer
 from sandlease.network.proxy.wire import Wire, tunnel
 
-MAX_HEADER_BYTES = 64 * 1024
 IDLE_SECONDS = 120
 
+# From this size on, a faster copy is worth the loss of the connection to the server.
+_LARGE_BODY = 8 << 20
 _URL = re.compile(r"http://(?:[^/?#]*@)?([^/?#]+)([^#]*).*", re.IGNORECASE)
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te "
@@ -23,35 +25,6 @@ _FRAMING = frozenset((b"content-length", b"transfer-encoding"))
 _BROKEN = (OSError, h11.ProtocolError)
 
 Headers = list[tuple[bytes, bytes]]
-
-
-class Peer:
-    """HTTP/1.1 over a wire."""
-
-    def __init__(self, wire: Wire, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
-        self.wire = wire
-        self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEADER_BYTES)
-
-    async def receive(self) -> object:
-        while (event := self.http.next_event()) is h11.NEED_DATA:
-            self.http.receive_data(await self.wire.receive())
-        return event
-
-    async def send(self, event: h11.Event) -> None:
-        if data := self.http.send(event):
-            await self.wire.send(data)
-
-    async def pass_body_to(self, other: "Peer") -> None:
-        while isinstance(event := await self.receive(), h11.Data):
-            await other.send(event)
-        await other.send(h11.EndOfMessage())
-
-    def start_over(self) -> bool:
-        """Get ready for another request, if the connection can carry one."""
-        reusable = self.http.our_state is h11.DONE and self.http.their_state is h11.DONE
-        if reusable:
-            self.http.start_next_cycle()
-        return reusable
 
 
 class Conversation:
@@ -133,14 +106,15 @@ class Conversation:
         upload = asyncio.create_task(self._upload(server, request))
         try:
             response = await self._await_response(server)
+            status, headers = response.status_code, _end_to_end(response)
             await self._guest.send(
-                h11.Response(
-                    status_code=response.status_code,
-                    reason=response.reason,
-                    headers=_end_to_end(response),
-                )
+                h11.Response(status_code=status, reason=response.reason, headers=headers)
             )
-            await server.pass_body_to(self._guest)
+            length = sum(int(value) for name, value in headers if name.lower() == b"content-length")
+            if length >= _LARGE_BODY and request.method == b"GET" and status in (200, 206):
+                await server.pour_body_to(self._guest, length)
+            else:
+                await server.pass_body_to(self._guest)
         finally:
             upload.cancel()
             await asyncio.wait([upload])

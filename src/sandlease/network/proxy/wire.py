@@ -38,14 +38,19 @@ class Wire:
         self.close()
 
 
-async def tunnel(one: Wire, other: Wire) -> None:
-    """Copy both ways until both directions have ended, or either breaks."""
+async def tunnel(guest: Wire, server: Wire) -> None:
+    """Copy both ways until both directions have ended, or the download breaks."""
 
-    async def copy(source: Wire, sink: Wire) -> None:
-        while data := await source.receive():
-            await sink.send(data)
-        sink.send_eof()
+    async def upload() -> None:
+        while data := await guest.receive():
+            try:
+                await server.send(data)
+            except ConnectionError:
+                return  # what the server sent before it left may still be on its way to the guest
+        server.send_eof()
 
     async with asyncio.TaskGroup() as both:
-        both.create_task(copy(one, other))
-        both.create_task(copy(other, one))
+        both.create_task(upload())
+        while data := await server.receive():
+            await guest.send(data)
+        guest.send_eof()
