@@ -1,13 +1,14 @@
 """Machines where local sandboxes work in part or not at all: the cause and the fix are named."""
 
 import json
+import os
 import subprocess
 import sys
 import venv
 
 import pytest
 
-from sandlease.providers.local import LocalProvider
+from sandlease.providers.local import LocalProvider, obstacles
 from tests.local.kernel import folders
 from tests.support.requirements import require_programs, require_root
 from tests.support.users import ordinary_user
@@ -25,6 +26,12 @@ except sandlease.NoProviderAvailable as error:
 print(json.dumps([{{c.name: [c.ok, f"{{c.detail}} {{c.fix}}"] for c in checks}}, refusal]))
 """
 
+AS_ON_MACOS = """
+import asyncio, os, sys, psutil, sandlease
+from sandlease.providers.local import obstacles
+obstacles.sys = type("sys", (), {"platform": "darwin"})
+del os.pidfd_open
+"""
 AS_ON_WSL_1 = """
 import os
 real = os.uname()
@@ -97,13 +104,23 @@ def test_with_the_home_on_an_overlay(home, tmp_path):
     [
         ("import sys; sys.modules['pyseccomp'] = None", "apt install libseccomp2"),
         (AS_ON_WSL_1, "wsl --set-version"),
+        (AS_ON_MACOS, "Use the docker provider"),
     ],
-    ids=["no libseccomp", "WSL 1"],
+    ids=["no libseccomp", "WSL 1", "macOS"],
 )
 def test_a_simulated_host_names_the_fix(home, prelude, cause):
     checks, refusal = report(run_here, prelude=prelude)
     assert cause in refusal
     assert [cause in text for ok, text in checks.values() if not ok] == [True]
+
+
+def test_apparmors_rule_is_named_when_it_is_on(monkeypatch):
+    """Only the advice is checked, since the rule is a setting of the whole machine."""
+    settings = {"kernel/apparmor_restrict_unprivileged_userns": "1"}
+    monkeypatch.setattr(obstacles, "_setting", settings.get)
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    fix = obstacles.explain("Operation not permitted").fix
+    assert f"{os.path.realpath(sys.executable)} flags=(unconfined) {{ userns, }}" in fix
 
 
 def test_a_python_behind_links_in_a_private_folder_works_and_shows_nothing_else(home, tmp_path):

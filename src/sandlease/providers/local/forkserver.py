@@ -36,15 +36,18 @@ class ForkServer:
     def is_running(self) -> bool:
         return self._requests is not None
 
-    async def start(self) -> IdMap:
-        """Raises `Unsupported`, with the cause and the fix, where sandboxes can't be made."""
+    def begin(self) -> asyncio.Task[IdMap]:
         task = self._starting
-        if task and task.done() and self._requests:
-            return task.result()
-        if task is None or (task.done() and not self._refused_lately(task)):
+        if task is None or (task.done() and not self._requests and not self._refused_lately(task)):
             self._started_at = time.monotonic()
             task = self._starting = asyncio.create_task(self._launch())
-        return await asyncio.shield(task)
+            # Whoever needed it may have left by the time that it fails.
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return task
+
+    async def start(self) -> IdMap:
+        """Return the guest's ids on the host, or raise `Unsupported` with a cause and a fix."""
+        return await asyncio.shield(self.begin())
 
     def _refused_lately(self, task: asyncio.Task[IdMap]) -> bool:
         # So that a chain doesn't pay for an interpreter's start on every create.
@@ -64,7 +67,7 @@ class ForkServer:
             await channel.send(request, fds)
             reply = await channel.receive()
         if not isinstance(reply, dict):
-            raise ProviderUnavailable("the local provider's fork server died during the request")
+            raise ProviderUnavailable("the local provider's helper process was killed at its work")
         return reply
 
     async def _hand_over(self, connection: socket.socket) -> None:

@@ -39,6 +39,7 @@ from sandlease.providers.local.channel import Message, ask_init
 from sandlease.providers.local.files import LocalFiles
 from sandlease.providers.local.forkserver import ForkServer
 from sandlease.providers.local.network import attach_proxy, change_network, dial
+from sandlease.providers.local.obstacles import require_linux
 from sandlease.providers.local.plans import Folders, Planner
 from sandlease.providers.local.runtime import layout
 from sandlease.providers.local.runtime.server import cgroups
@@ -68,11 +69,12 @@ class LocalProvider(Provider):
         return ImageStore(Path(self._folders.top).parent)
 
     async def _ready(self) -> tuple[Planner, IdMap]:
-        ids = await self._server.start()
         if self._planner is None:
+            require_linux()
+            self._server.begin()  # it starts up while we look at the host
             async with self._planning:
                 self._planner = self._planner or await to_thread.run_sync(Planner, self._folders)
-        return self._planner, ids
+        return self._planner, await self._server.start()
 
     async def check(self, spec: Spec) -> None:
         await self._ready()

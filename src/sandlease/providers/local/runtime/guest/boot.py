@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import gc
 import os
 import resource
 import signal
@@ -32,6 +33,7 @@ _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 def main(server: socket.socket, id_count: int, processes: int) -> NoReturn:
     listening = server
     try:
+        gc.freeze()  # so that none of the server's garbage closes a number that is ours by then
         linux.close_all_but(server.fileno())
         if wire.wait_for(server, []) is not None:  # the ids are mapped
             _isolate(processes)

@@ -15,6 +15,7 @@ from . import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import NoReturn
 
     from ..loop import Task
@@ -49,9 +50,10 @@ class Command:
                 self._open_pipes(request["stdin"], standard, stdin)
             for ours in (*self.outputs, *stdin):
                 os.set_blocking(ours, False)
-            # Init doesn't wait for the exec, which a guest could put off for ever.
+            if not (joins or request["terminal"]) and processes.is_alone():
+                self.pid = _spawn(request, env, standard, accounts, user)
             try:
-                self.pid = processes.fork(joins)
+                self.pid = self.pid or processes.fork(joins)
             except BlockingIOError:
                 os.write(standard[2], b"sandlease: the sandbox is at its limit of processes\n")
             if self.pid == 0:
@@ -107,6 +109,30 @@ def drain(output: int) -> Task:
     os.close(output)
 
 
+def _spawn(
+    request: wire.Message, env: dict[str, str], standard: list[int], accounts: Accounts, user: User
+) -> int | None:
+    """Start it at a quarter of the cost of a fork, or leave it to a fork to say what is wrong.
+
+    Init waits here until the exec, and another process of the guest could put that off for ever by
+    stopping the child. So this is only for when there is none.
+    """
+    argv = request["argv"]
+    redirections = [(os.POSIX_SPAWN_DUP2, each, number) for number, each in enumerate(standard)]
+    try:
+        accounts.become(user, for_good=False)
+        os.chdir(request["cwd"])
+        path = next(_candidates(argv[0], env))
+        pid = os.posix_spawn(path, argv, env, file_actions=redirections, setsid=True, setsigmask=())
+    except (OSError, ValueError, StopIteration):
+        return None
+    finally:
+        accounts.become_init_again(user)
+        os.chdir("/")
+    processes.renew_tag()
+    return pid
+
+
 def _execute(
     request: wire.Message, env: dict[str, str], standard: list[int], accounts: Accounts, user: User
 ) -> NoReturn:
@@ -135,17 +161,20 @@ def _execute(
 
 
 def _search_and_execute(argv: list[str], env: dict[str, str]) -> OSError:
-    program = argv[0]
-    if "/" in program:
-        paths = [program]
-    else:
-        paths = [f"{folder or '.'}/{program}" for folder in env["PATH"].split(":")]
     failure: OSError = FileNotFoundError(errno.ENOENT, "")
-    for path in paths:
+    for path in _candidates(argv[0], env):
         try:
-            # The look is far cheaper than an exec that fails.
-            if program and (path == program or os.access(path, os.F_OK)):
-                os.execve(path, argv, env)
+            os.execve(path, argv, env)
         except OSError as error:
             failure = error
     return failure
+
+
+def _candidates(program: str, env: dict[str, str]) -> Iterator[str]:
+    if "/" in program:
+        yield program
+    elif program:
+        for folder in env["PATH"].split(":"):
+            # The look is far cheaper than an exec that fails.
+            if os.access(path := f"{folder or '.'}/{program}", os.F_OK):
+                yield path

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _STATE, _TERMINAL, _CPU_TIMES = 0, 4, slice(11, 15)
 _PATIENCE = 5.0
+_EVERY_KIND_OF_CHILD = 0x40000000
 
 
 def fork(joins: list[int]) -> int:
@@ -28,7 +29,7 @@ def fork(joins: list[int]) -> int:
         pid = os.fork()
     finally:
         if pid:
-            linux.unshare(linux.CLONE_NEWCGROUP)
+            renew_tag()
     if pid:
         return pid
     try:
@@ -39,6 +40,19 @@ def fork(joins: list[int]) -> int:
     except OSError:
         os._exit(126)
     return 0
+
+
+def renew_tag() -> None:
+    linux.unshare(linux.CLONE_NEWCGROUP)
+
+
+def is_alone() -> bool:
+    """Whether init is the sandbox's only process. Every other is a descendant of it."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT | _EVERY_KIND_OF_CHILD)
+    except ChildProcessError:
+        return True
+    return False
 
 
 def open_tag() -> int:

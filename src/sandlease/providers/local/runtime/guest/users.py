@@ -64,13 +64,24 @@ class Accounts:
             raise wire.Refusal("Unsupported", _no_such_id(wanted, self._id_count))
         return user
 
-    def become(self, user: User) -> None:
-        if self._id_count > 1:
+    def become(self, user: User, for_good: bool = True) -> None:
+        """An exec makes it for good in any case."""
+        if user.groups and self._id_count > 1:
             os.setgroups(user.groups)
         if user.gid:
             os.setresgid(user.gid, user.gid, user.gid)
         if user.uid:
-            os.setresuid(user.uid, user.uid, user.uid)
+            os.setresuid(user.uid, user.uid, user.uid if for_good else 0)
+
+    def become_init_again(self, user: User) -> None:
+        if user.uid:
+            os.setresuid(0, 0, 0)
+        if user.gid:
+            os.setresgid(0, 0, 0)
+        if user.groups and self._id_count > 1:
+            os.setgroups([])
+        if user.uid or user.gid:
+            linux.prctl(linux.PR_SET_DUMPABLE, 0)
 
     def shed_init_powers(self, user: User) -> None:
         """For a fork that goes on without `exec`, which would have done this."""

@@ -43,6 +43,8 @@ class Nursery:
         """Go through all that needs a privilege. Return what went wrong, if anything did."""
         try:
             self._spare = Blank(self._ids, DEFAULT_PIDS)
+            with open(os.devnull, "rb") as anything:
+                os.close(linux.copy_tree(anything.fileno(), linux.READ_ONLY))
             reply = wire.wait_for(self._spare.channel, [])
         except OSError as error:
             reply = wire.failure(error)
