@@ -9,6 +9,7 @@ from pathlib import Path
 
 import httpx
 
+from sandlease.providers.remote import RemoteProvider
 from sandlease.server.tokens import Tokens
 from tests.support.requirements import require_modules
 
@@ -77,6 +78,9 @@ class Server:
     def client(self, token=None):
         headers = {"Authorization": f"Bearer {token or self.token}"}
         return httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+
+    def provider(self, token=None, **settings):
+        return RemoteProvider(url=self.url, token=token or self.token, **settings)
 
     def cli(self, *arguments):
         """Run `sandlease` as the server's operator, and return what it printed."""

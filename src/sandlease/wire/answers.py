@@ -34,6 +34,12 @@ class Sandbox(Struct, frozen=True, kw_only=True):
     errors: list[ErrorRecord]
 
 
+class Count(Struct, frozen=True):
+    owner: str | None
+    status: Status
+    sandboxes: int
+
+
 class Server(Struct, frozen=True, kw_only=True):
     """What the server offers, and what it allows the token that asks."""
 
@@ -47,6 +53,7 @@ class Server(Struct, frozen=True, kw_only=True):
     network: Network
     max_sandboxes: int
     max_ttl: float | None
+    counts: list[Count]
 
 
 class Outcome(Struct, frozen=True, kw_only=True):

@@ -1,12 +1,44 @@
 """A sandbox's handle, as the server holds it."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 
+from sandlease.api.files import AsyncFiles
 from sandlease.api.sandbox import AsyncSandbox
+from sandlease.contract import Capability
 from sandlease.core.guest.connection import Connection
 from sandlease.model.network import parse_network
+from sandlease.model.options import parse_user
 from sandlease.model.units import Duration, parse_optional_duration
 from sandlease.server.policy import Policy
+
+
+class StreamedFiles(AsyncFiles):
+    """Adds transfers between a guest and a request, which touch no file of this machine."""
+
+    async def read_chunks(self, path: str) -> AsyncGenerator[bytes]:
+        async with (
+            self._files() as files,
+            contextlib.aclosing(files.read(self._resolve(path))) as chunks,
+        ):
+            async for chunk in chunks:
+                yield chunk
+
+    async def write_chunks(self, path: str, chunks: AsyncIterable[bytes], mode: int | None) -> None:
+        async with self._files() as files:
+            await files.write(self._resolve(path), chunks, mode)
+
+    async def pack(self, path: str) -> AsyncGenerator[bytes]:
+        async with (
+            self._files() as files,
+            contextlib.aclosing(files.pack(self._resolve(path))) as chunks,
+        ):
+            async for chunk in chunks:
+                yield chunk
+
+    async def unpack(self, path: str, chunks: AsyncIterable[bytes]) -> None:
+        async with self._files() as files:
+            await files.unpack(self._resolve(path), chunks)
 
 
 class Box(AsyncSandbox):
@@ -21,6 +53,12 @@ class Box(AsyncSandbox):
     @classmethod
     def of(cls, sandbox: AsyncSandbox, policy: Policy) -> "Box":
         return cls(sandbox._shared, policy)
+
+    def streamed_files(self, user: str | None = None) -> StreamedFiles:
+        if user is None:
+            return StreamedFiles(self.connection, self.connection.spec.user)
+        self.connection.bound.require(Capability.USER)
+        return StreamedFiles(self.connection, parse_user(user))
 
     async def renew(self, ttl: Duration | None) -> None:
         """None asks for the longest that the policy allows."""

@@ -1,6 +1,7 @@
 """What one server process holds for all of its tokens."""
 
 import contextlib
+import shutil
 import time
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -12,9 +13,12 @@ from sandlease.api.pool import AsyncPool
 from sandlease.api.resolve import resolve
 from sandlease.core.context import Core, log
 from sandlease.core.providers.chain import Chain, nobody_served
-from sandlease.core.providers.registry import Broken
+from sandlease.core.providers.registry import Broken, as_ours
+from sandlease.core.providers.screening import screen
 from sandlease.errors import CredentialsRejected, InvalidSettings, Throttled
 from sandlease.ledger.rows import LEASES
+from sandlease.model.image import Image
+from sandlease.model.spec import Spec
 from sandlease.server.fleet.box import Box
 from sandlease.server.fleet.creations import Creation
 from sandlease.server.fleet.tenant import Tenant
@@ -34,6 +38,7 @@ class Fleet:
         self.chain = chain
         self.policy = policy
         self.tokens = Tokens(core.home)
+        self.exports = core.home / "server" / "exports"
         self.boxes: dict[str, Box] = {}
         self.creations: set[Creation] = set()
         self.reserved = defaultdict[str, dict[str, int]](dict)
@@ -57,6 +62,7 @@ class Fleet:
         # After a reboot there are deadlines to enforce and pools to refill before any request.
         await core.guard(chain).start()
         fleet = cls(core, chain, policy)
+        await anyio.to_thread.run_sync(lambda: shutil.rmtree(fleet.exports, ignore_errors=True))
         upkeep = anyio.CancelScope()
         core.in_background(fleet._keep_up(upkeep))
         try:
@@ -81,6 +87,19 @@ class Fleet:
         if token is None:
             raise CredentialsRejected("the token behind this request was revoked")
         return self._admit(token)
+
+    async def prepare(self, name: str | None) -> str | None:
+        """Ready an image at the first provider that can, and return an id for its content."""
+        if name is not None:
+            self.policy.require_image(name)
+        spec = Spec(image=None if name is None else Image.from_registry(name))
+        refusals = []
+        for member in self.chain.members:
+            try:
+                return await (await screen(member, spec)).provider.prepare(spec.image)
+            except Exception as error:
+                refusals.append((member.name, as_ours(error)))
+        raise nobody_served(refusals)
 
     def begin(self, creation: Creation, make: Callable[[], Awaitable[Box]]) -> None:
         async def run() -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+import secrets
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import anyio
 
 from sandlease.api.storage import AsyncDrive, AsyncSnapshot
+from sandlease.core.guest.commands import CHUNK
 from sandlease.core.lifecycle import snapshots
 from sandlease.errors import (
     DriveNotFound,
@@ -80,9 +81,19 @@ class Snapshots:
         with self._space.plain_names():
             await AsyncSnapshot.delete((await self._find(name)).name)
 
-    async def export(self, name: str, tag: str, path: Path) -> None:
-        """`path` is the server's own choice, never a caller's."""
-        await AsyncSnapshot.export((await self._find(name)).name, path, tag=tag)
+    async def export(self, name: str, tag: str) -> AsyncGenerator[bytes]:
+        known_as = (await self._find(name)).name
+        path = self._tenant.fleet.exports / secrets.token_hex(8)
+        try:
+            await AsyncSnapshot.export(
+                known_as, path, tag=tag or f"localhost/sandlease/snapshot:{name}"
+            )
+            async with await anyio.open_file(path, "rb") as file:
+                while chunk := await file.read(CHUNK):
+                    yield chunk
+        finally:
+            with anyio.CancelScope(shield=True):
+                await anyio.Path(path).unlink(missing_ok=True)
 
     async def _find(self, name: str) -> SnapshotInfo:
         with contextlib.suppress(SnapshotNotFound):

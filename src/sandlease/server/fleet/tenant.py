@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import hashlib
 import json
@@ -45,6 +46,10 @@ if TYPE_CHECKING:
 _REQUESTED_BY = (
     "EXISTS (SELECT 1 FROM labels WHERE subject = id AND key = ? "
     "AND value IN (SELECT value FROM json_each(?)))"
+)
+_CENSUS = (
+    "SELECT value, status, count(*) FROM sandboxes LEFT JOIN labels ON subject = id AND key = ? "
+    "WHERE status <> 'deleted' GROUP BY value, status"
 )
 _EVER: tuple[Status, ...] = ("creating", "running", "paused", "failed", "deleting", "deleted")
 
@@ -110,6 +115,12 @@ class Tenant:
         query = query if self.token.admin else self.space.only_mine(query)
         page = await self.fleet.core.ledger.read(sandboxes.page, query)
         return Page([self.describe(info) for info in page.items], page.next_cursor)
+
+    async def census(self) -> builtins.list[answers.Count]:
+        """How many undeleted sandboxes it sees, without reading each."""
+        rows = await self.fleet.core.ledger.read(lambda db: db.execute(_CENSUS, [OWNER]).fetchall())
+        counts = (answers.Count(owner, status, count) for owner, status, count in rows)
+        return [each for each in counts if self.token.admin or each.owner == self.token.name]
 
     async def destroy(self, name_or_id: str) -> None:
         """A name also ends a create or a claim of that name that is still under way."""

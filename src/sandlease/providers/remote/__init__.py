@@ -1,0 +1,5 @@
+"""Sandboxes on a `sandlease serve` server."""
+
+from sandlease.providers.remote.provider import RemoteProvider
+
+__all__ = ["RemoteProvider"]

@@ -1,0 +1,103 @@
+"""The server's pools, snapshots and drives."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+import anyio
+from msgspec import structs
+
+from sandlease.contract import Catalog, Ref
+from sandlease.errors import ImageRefused, Unsupported
+from sandlease.model.query import Query
+from sandlease.model.records import DriveInfo, DriveRule, Page, PoolInfo, SnapshotInfo
+from sandlease.model.spec import Spec
+from sandlease.providers.remote.client import Client, missing_is_gone
+from sandlease.providers.remote.guest import AS_EVENTS
+from sandlease.wire.requests import NewDrive, NewSnapshot, Options, PoolSettings
+
+T = TypeVar("T")
+
+
+def name_of(ref: Ref) -> str:
+    """A sandbox's name on the server, which finds it even while it is being made."""
+    return f"{ref.key}.{ref.ledger}"
+
+
+def path_of(ref: Ref) -> str:
+    return f"/sandboxes/{ref.native or name_of(ref)}"
+
+
+def options_of(spec: Spec) -> dict[str, Any]:
+    """The fields of `Options`. What only makes sense on this machine is refused."""
+    if spec.mounts:
+        raise Unsupported("a server takes no mounts: upload the files, or use a drive")
+    if spec.image and not spec.image.name:
+        raise ImageRefused("a server takes only a registry name: push the image and add its name")
+    fields = structs.asdict(spec) | {"image": spec.image and spec.image.name}
+    return {key: fields[key] for key in Options.__struct_fields__}
+
+
+class RemoteCatalog(Catalog):
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    async def apply_pool(
+        self, name: str, spec: Spec, size: int, max_size: int | None, ttl: float | None
+    ) -> PoolInfo:
+        if spec.ports:
+            raise Unsupported("a pool on a server publishes no ports: use `forward` after a claim")
+        wanted = PoolSettings(size=size, max_size=max_size, ttl=ttl, **options_of(spec))
+        return await self._client.ask("PUT", f"/pools/{name}", PoolInfo, body=wanted)
+
+    async def get_pool(self, name: str) -> PoolInfo:
+        return await self._client.get(f"/pools/{name}", PoolInfo)
+
+    async def list_pools(self, query: Query) -> Page[PoolInfo]:
+        return await self._list("/pools", Page[PoolInfo], query)
+
+    async def delete_pool(self, name: str, force: bool) -> None:
+        await self._client.tell("DELETE", f"/pools/{name}", query={"force": force})
+
+    async def take_snapshot(self, ref: Ref, name: str, labels: dict[str, str]) -> SnapshotInfo:
+        path, wanted = f"{path_of(ref)}/snapshots", NewSnapshot(name=name, labels=labels)
+        with missing_is_gone():
+            return await self._client.ask("POST", path, SnapshotInfo, body=wanted)
+
+    async def get_snapshot(self, name: str) -> SnapshotInfo:
+        return await self._client.get(f"/snapshots/{name}", SnapshotInfo)
+
+    async def list_snapshots(self, query: Query) -> Page[SnapshotInfo]:
+        return await self._list("/snapshots", Page[SnapshotInfo], query)
+
+    async def delete_snapshot(self, name: str) -> None:
+        await self._client.tell("DELETE", f"/snapshots/{name}")
+
+    async def export_snapshot(self, name: str, tag: str, path: Path) -> None:
+        source = f"/snapshots/{name}/archive"
+        with await self._client.open(
+            "GET", source, query={"tag": tag}, headers=AS_EVENTS
+        ) as answer:
+            async with await anyio.open_file(path, "wb") as file:
+                async for chunk in answer.data():
+                    await file.write(chunk)
+
+    async def create_drive(
+        self, name: str, labels: dict[str, str], rules: list[DriveRule]
+    ) -> DriveInfo:
+        wanted = NewDrive(name=name, labels=labels, rules=rules)
+        return await self._client.ask("POST", "/drives", DriveInfo, body=wanted)
+
+    async def get_drive(self, name: str) -> DriveInfo:
+        return await self._client.get(f"/drives/{name}", DriveInfo)
+
+    async def list_drives(self, query: Query) -> Page[DriveInfo]:
+        return await self._list("/drives", Page[DriveInfo], query)
+
+    async def delete_drive(self, name: str) -> None:
+        await self._client.tell("DELETE", f"/drives/{name}")
+
+    async def _list(self, path: str, kind: type[T], query: Query) -> T:
+        labels = [f"{key}={value}" for key, value in query.labels.items()]
+        return await self._client.get(
+            path, kind, label=labels, page_size=query.page_size, cursor=query.cursor
+        )

@@ -1,0 +1,267 @@
+"""The provider. On the server each sandbox has a ttl, which this machine's warden keeps moving."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import ssl
+import time
+from collections.abc import AsyncGenerator, Iterator
+from functools import cached_property
+from typing import Any, TypeVar
+from urllib.parse import SplitResult, urlsplit
+
+import anyio
+from anyio.abc import ByteStream
+
+from sandlease.contract import (
+    Capability,
+    Catalog,
+    Check,
+    Command,
+    Created,
+    Files,
+    Network,
+    Process,
+    Provider,
+    Ref,
+    Request,
+    State,
+    secret,
+)
+from sandlease.errors import (
+    NoProviderAvailable,
+    ProviderUnavailable,
+    SandboxGone,
+    SandboxNotFound,
+    SandleaseError,
+    SnapshotNotFound,
+    Unsupported,
+)
+from sandlease.model.image import Image
+from sandlease.model.query import MAX_PAGE_SIZE
+from sandlease.model.records import Metrics, NetworkRefusal, Page, SnapshotInfo
+from sandlease.providers.remote.catalog import RemoteCatalog, name_of, options_of, path_of
+from sandlease.providers.remote.client import QUICK, Client, missing_is_gone
+from sandlease.providers.remote.guest import RemoteFiles, RemoteProcess, Tunnel, fault_of
+from sandlease.wire import requests
+from sandlease.wire.answers import PreparedImage, Sandbox, Server
+
+T = TypeVar("T")
+
+_WATCH_INTERVAL = 5.0
+_WHERE = "`sandlease serve` prints it"
+
+
+class RemoteProvider(Provider):
+    url: str | None = None
+    token: str | None = secret()
+    ca_file: str | None = None
+    """The authority behind the server's certificate, where the system doesn't know it."""
+    create_timeout: float = 600.0
+    rolling_deadline: float | None = 120.0
+    settling_time: float = 2.0
+
+    # All that a server can pass on. It refuses by name what its own providers lack.
+    capabilities = frozenset(Capability) - {Capability.MOUNTS}
+    isolation = "vm"
+    environment = ("SSL_CERT_",)
+
+    def scope(self) -> str:
+        """Another token is another account: it finds none of this one's sandboxes."""
+        account = hashlib.sha256(self._secret().encode()).hexdigest()[:12]
+        return f"{self._client.url} token {account}"
+
+    @property
+    def catalog(self) -> Catalog:
+        return RemoteCatalog(self._client)
+
+    async def prepare(self, image: Image | None) -> str | None:
+        wanted = requests.ImageName(name=image.name if image else None)
+        with _as_one_provider():
+            return (await self._client.ask("POST", "/images", PreparedImage, body=wanted)).id
+
+    async def create(self, request: Request) -> Created:
+        ref, spec, claim = request.ref, request.spec, request.claim
+        lease: dict[str, Any] = {"name": name_of(ref), "ttl": request.lifetime}
+        wanted: requests.Body
+        if claim:
+            path = f"/pools/{claim.pool}/claims"
+            wanted = requests.NewClaim(labels=claim.labels, timeout=claim.timeout, **lease)
+        else:
+            # The core runs the setup from here, and sends the variables with each command.
+            options = options_of(spec) | {"env": {}, "setup": None, "cache_setup": False}
+            if request.snapshot:
+                options["snapshot"] = request.snapshot.native
+            path, wanted = "/sandboxes", requests.NewSandbox(**options, **lease)
+        with _as_one_provider():
+            made = await self._client.ask(
+                "POST", path, Sandbox, body=wanted, headers={"Idempotency-Key": name_of(ref)}
+            )
+        return Created(
+            workdir=made.workdir or "/",
+            native=made.id,
+            isolation=spec.isolation,
+            expires_at=_deadline(made),
+        )
+
+    async def find(self, ledger: str) -> list[Ref]:
+        found, cursor = [], None
+        while True:
+            page = await self._client.get(
+                "/sandboxes", Page[Sandbox], page_size=MAX_PAGE_SIZE, cursor=cursor
+            )
+            for sandbox in page.items:
+                key, _, its_ledger = (sandbox.name or "").partition(".")
+                if its_ledger == ledger:
+                    found.append(Ref(key, ledger, sandbox.id))
+            if (cursor := page.next_cursor) is None:
+                return found
+
+    async def inspect(self, ref: Ref) -> State | None:
+        try:
+            sandbox = await self._client.get(f"/sandboxes/{name_of(ref)}", Sandbox, refresh=True)
+        except SandboxNotFound:
+            return None
+        if sandbox.status == "deleted":
+            return None
+        return State(
+            _PHASES[sandbox.status],
+            cause=next((fault_of(error) for error in sandbox.errors if error.fatal), None),
+            faults=tuple(fault_of(error) for error in sandbox.errors if not error.fatal),
+        )
+
+    async def watch(self, ref: Ref) -> AsyncGenerator[None]:
+        while True:
+            yield
+            await anyio.sleep(_WATCH_INTERVAL)
+
+    async def destroy(self, ref: Ref) -> None:
+        with contextlib.suppress(SandboxNotFound):
+            await self._client.tell("DELETE", f"/sandboxes/{name_of(ref)}")
+
+    async def renew(self, ref: Ref, lifetime: float | None) -> float | None:
+        wanted, path = requests.Renewal(ttl=lifetime), f"{path_of(ref)}/deadline"
+        # A renewal that hangs must leave time for another.
+        patience = min(QUICK, max(5.0, (self.rolling_deadline or QUICK) / 4))
+        with missing_is_gone():
+            renewed = await self._client.ask("PUT", path, Sandbox, body=wanted, patience=patience)
+        return _deadline(renewed)
+
+    async def start(self, ref: Ref, command: Command) -> Process:
+        return await RemoteProcess.start(self._client, path_of(ref), command)
+
+    def files(self, ref: Ref, user: str | None) -> Files:
+        return RemoteFiles(self._client, path_of(ref), user)
+
+    async def dial(self, ref: Ref, port: int) -> ByteStream:
+        return await Tunnel.dial(self._client, path_of(ref), port)
+
+    async def set_network(self, ref: Ref, network: Network) -> None:
+        wanted = requests.NetworkChange(network=network if isinstance(network, str) else [*network])
+        await self._tell(ref, "PUT", "/network", body=wanted)
+
+    async def network_refusals(self, ref: Ref) -> list[NetworkRefusal]:
+        return await self._get(ref, "/network/refusals", list[NetworkRefusal])
+
+    async def metrics(self, ref: Ref) -> Metrics:
+        return await self._get(ref, "/metrics", Metrics)
+
+    async def pause(self, ref: Ref) -> None:
+        await self._tell(ref, "POST", "/pause")
+
+    async def resume(self, ref: Ref) -> None:
+        await self._tell(ref, "POST", "/resume")
+
+    async def restart(self, request: Request) -> None:
+        raise SandboxGone("the server restarts its sandboxes itself, and has given this one up")
+
+    async def snapshot(self, ref: Ref, snapshot: Ref) -> str | None:
+        """Only a fork's comes this way. The server drops one whose reply was lost."""
+        path, wanted = f"{path_of(ref)}/fork-points", requests.NewForkPoint()
+        with missing_is_gone():
+            return (await self._client.ask("POST", path, SnapshotInfo, body=wanted)).name
+
+    async def delete_snapshot(self, snapshot: Ref) -> None:
+        if snapshot.native:
+            with contextlib.suppress(SnapshotNotFound):
+                await self.catalog.delete_snapshot(snapshot.native)
+
+    async def diagnose(self) -> list[Check]:
+        try:
+            server = await self._client.get("/server", Server)
+        except SandleaseError as error:
+            problem, _, fix = str(error).rpartition(": ")
+            return [Check("server", False, problem or fix, fix if problem else None)]
+        runs = f"Sandlease {server.version} on {', '.join(server.providers)}"
+        return [
+            Check("server", True, f"{self._client.url} runs {runs}"),
+            Check("token", True, f"{server.token}, for {server.max_sandboxes} sandboxes"),
+            Check(
+                "offers", True, ", ".join([f"{server.isolation} isolation", *server.capabilities])
+            ),
+        ]
+
+    async def aclose(self) -> None:
+        if "_client" in vars(self):
+            self._client.close()
+
+    async def _get(self, ref: Ref, route: str, kind: type[T]) -> T:
+        with missing_is_gone():
+            return await self._client.get(path_of(ref) + route, kind)
+
+    async def _tell(self, ref: Ref, method: str, route: str, **options: Any) -> None:
+        with missing_is_gone():
+            await self._client.tell(method, path_of(ref) + route, **options)
+
+    @cached_property
+    def _client(self) -> Client:
+        """`scope` makes it, in a thread, since loading certificates blocks."""
+        url = _parse_url(self.url)
+        try:
+            authority = self.ca_file and os.path.expanduser(self.ca_file)
+            tls = ssl.create_default_context(cafile=authority) if url.scheme == "https" else None
+        except OSError as error:
+            raise Unsupported(f"its ca_file {self.ca_file} can't be loaded: {error}") from None
+        return Client(url, self._secret(), tls)
+
+    def _secret(self) -> str:
+        if not re.fullmatch(r"[!-~]+", token := (self.token or "").strip()):
+            raise Unsupported(f"it has no valid token: set SANDLEASE_REMOTE_TOKEN as {_WHERE}")
+        return token
+
+
+_PHASES: dict[str, Any] = {
+    "creating": "starting",
+    "running": "running",
+    "paused": "paused",
+    "failed": "dead",
+    "deleting": "deleting",
+}
+
+
+def _parse_url(text: str | None) -> SplitResult:
+    with contextlib.suppress(ValueError):
+        url = urlsplit((text or "").strip().rstrip("/"))
+        is_plain = url.netloc.isascii() and not (url.query or url.fragment or "@" in url.netloc)
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0 and is_plain:
+            return url._replace(netloc=url.netloc.lower())
+    raise Unsupported(f"it has no valid http or https url: set SANDLEASE_REMOTE_URL as {_WHERE}")
+
+
+def _deadline(sandbox: Sandbox) -> float | None:
+    return None if sandbox.expires_in is None else time.time() + sandbox.expires_in
+
+
+@contextlib.contextmanager
+def _as_one_provider() -> Iterator[None]:
+    """When the server's whole chain refuses, the next provider of ours gets its turn."""
+    try:
+        yield
+    except NoProviderAvailable as error:
+        kinds = {type(reason) for reason in error.reasons.values()}
+        mixed = ProviderUnavailable if error.retryable else Unsupported
+        reasons = "; ".join(f"the server's {name}: {why}" for name, why in error.reasons.items())
+        raise (kinds.pop() if len(kinds) == 1 else mixed)(reasons) from None
