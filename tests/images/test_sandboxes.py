@@ -18,6 +18,7 @@ from tests.support.images import (
     one_binary_archive,
     write_archive,
 )
+from tests.support.requirements import require_root
 from tests.support.users import ordinary_user
 
 WHITEOUTS = [
@@ -44,6 +45,7 @@ def test_deleted_files_stay_deleted(tmp_path):
 
 
 def test_the_image_then_the_create_then_the_command_decide(tmp_path):
+    require_root()  # An ordinary user may have one id only.
     image = write_archive(
         tmp_path / "a.tar",
         on_busybox({"srv": folder(uid=1000, gid=1000)}),
