@@ -6,10 +6,18 @@ import subprocess
 import sys
 
 import pytest
+from blockbuster import blockbuster_ctx
 
-from sandlease import CommandTimeout, Sandbox, Unsupported
+from sandlease import AsyncSandbox, CommandTimeout, NoProviderAvailable, Sandbox, Unsupported
 from tests.local.kernel import init_of, marker, sleeping
-from tests.support.images import busybox_layer, layer, one_binary_archive, symlink, write_archive
+from tests.support.images import (
+    busybox_archive,
+    busybox_layer,
+    layer,
+    one_binary_archive,
+    symlink,
+    write_archive,
+)
 from tests.support.waiting import wait_until
 
 
@@ -150,3 +158,37 @@ def test_an_image_needs_nothing_but_its_program():
     with Sandbox.ephemeral(image=one_binary_archive()) as box:
         box.files.write("/tmp/file", "text")
         assert box.run(["/busybox", "cat", "/tmp/file"]).stdout == "text"
+
+
+@pytest.mark.parametrize("target", ["/proc", "/dev", "/usr/missing", "/etc/passwd"])
+def test_a_mount_with_no_place_to_go_is_refused_by_its_target(tmp_path, target):
+    with pytest.raises(NoProviderAvailable, match=f"nothing can be mounted at {target}"):
+        Sandbox.create(mounts=[f"{tmp_path}:{target}"])
+
+
+def test_a_guest_that_stops_every_process_cannot_hang_init():
+    stopper = "echo; while :; do kill -STOP -1; done 2>/dev/null"
+    with Sandbox.ephemeral() as box, box.spawn(stopper, timeout=60) as process:
+        next(iter(process.stdout))
+        for _ in range(5):
+            with pytest.raises(CommandTimeout):
+                box.run(["sleep", "60"], timeout=0.05)
+        process.kill()
+        assert box.run("echo answering", timeout=30).stdout == "answering\n"
+
+
+@pytest.mark.anyio
+async def test_nothing_blocks_the_loop(home):
+    image = busybox_archive()
+    with blockbuster_ctx():
+        async with AsyncSandbox.ephemeral(image=image, network=["example.com"]) as box:
+            assert len((await box.run("cat", input=bytes(1 << 20))).stdout_bytes) == 1 << 20
+            await box.files.write("file", "text")
+            await (await box.spawn("sh", pty=True)).kill()
+            await box.set_network("none")
+            await box.pause()
+            await box.resume()
+            assert (await box.metrics()).disk_bytes > 0
+            for fork in await box.fork(2):
+                assert await fork.files.read_text("file") == "text"
+                await fork.destroy()

@@ -6,7 +6,7 @@ import os
 from pathlib import Path, PurePosixPath
 
 from sandlease.contract import Ref, Request
-from sandlease.errors import ProviderUnavailable
+from sandlease.errors import ProviderUnavailable, Unsupported
 from sandlease.images import StoredImage
 from sandlease.network import guest_environment
 from sandlease.providers.local import seccomp
@@ -14,13 +14,14 @@ from sandlease.providers.local.channel import Message
 from sandlease.providers.local.skeleton import Skeleton
 
 DEFAULT_WORKDIR = "/workspace"
+_RESERVED = {("dev",), ("proc",), ("sys",)}
 
 
 class Folders:
     """Where things are, beneath the state home."""
 
     def __init__(self, home: Path) -> None:
-        self.top = os.path.join(os.path.abspath(home), "local")
+        self.top = str(home / "local")
 
     def ledger(self, ledger: str) -> str:
         return f"{self.top}/sandboxes/{ledger}"
@@ -66,6 +67,9 @@ class Planner:
         for each in spec.drives:
             source = self._folders.drive(request.drives[each.drive].key)
             chosen.append(_mount("drive", source, each.target, each.read_only, each.subpath))
+        for target in (PurePosixPath(mount["target"]) for mount in chosen):
+            if target.parts[1:2] in _RESERVED and not target.is_relative_to("/dev/shm"):
+                raise Unsupported(f"nothing can be mounted at {target}: choose another place")
         mounts += sorted(chosen, key=lambda mount: len(PurePosixPath(mount["target"]).parts))
 
         writes_to_host = any(not mount.read_only for mount in spec.mounts)

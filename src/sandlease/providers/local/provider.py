@@ -66,7 +66,7 @@ class LocalProvider(Provider):
 
     @cached_property
     def _images(self) -> ImageStore:
-        return ImageStore(Path(self._folders.top).parent)
+        return ImageStore(self.home)
 
     async def _ready(self) -> tuple[Planner, IdMap]:
         if self._planner is None:

@@ -28,10 +28,12 @@ class Loop:
             self._reading[wait] = task
             self._poller.register(wait, select.POLLIN)
 
-    def cancel(self, descriptor: int) -> None:
-        """End the task that waits for this descriptor."""
-        self._poller.unregister(descriptor)
-        self._reading.pop(descriptor).close()
+    def cancel(self, task: Task) -> None:
+        self._sleeping.pop(task, None)
+        for descriptor in [fd for fd, waiting in self._reading.items() if waiting is task]:
+            del self._reading[descriptor]
+            self._poller.unregister(descriptor)
+        task.close()
 
     def run(self) -> None:
         """Return when no task is left."""
@@ -46,6 +48,5 @@ class Loop:
                     self._poller.unregister(descriptor)
                     self.start(task)
             for task, due in list(self._sleeping.items()):
-                if due <= time.monotonic():
-                    del self._sleeping[task]
+                if due <= time.monotonic() and self._sleeping.pop(task, None):
                     self.start(task)

@@ -36,7 +36,7 @@ class Init:
         self._accounts = accounts
         self._joins = joins
         self._faults = faults
-        self._owner: int | None = None
+        self._following_owner: Task | None = None
         self._running: dict[int, commands.Command] = {}
         self._freezer = processes.Freezer()
         self._loop = Loop()
@@ -51,15 +51,17 @@ class Init:
 
     def _set_owner(self, pidfds: list[int]) -> None:
         def exit_after(owner: int) -> Task:
-            yield owner
-            os._exit(0)
+            try:
+                yield owner
+                os._exit(0)
+            finally:
+                os.close(owner)
 
-        if self._owner is not None:
-            self._loop.cancel(self._owner)
-            os.close(self._owner)
-        self._owner = pidfds.pop() if pidfds else None
-        if self._owner is not None:
-            self._loop.start(exit_after(self._owner))
+        if self._following_owner:
+            self._loop.cancel(self._following_owner)
+        self._following_owner = exit_after(pidfds.pop()) if pidfds else None
+        if self._following_owner:
+            self._loop.start(self._following_owner)
 
     def _reap(self) -> Task:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])

@@ -35,7 +35,8 @@ _CPUS = "/sys/devices/system/cpu"
 
 def stage() -> None:
     """Build /dev, /proc and /sys where `enter` will find them."""
-    linux.mount("", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
+    # Not private, or a waiting init would keep busy whatever the host unmounts.
+    linux.mount("", "/", flags=linux.MS_REC | linux.MS_SLAVE)
     linux.mount("tmpfs", _STAGE, "tmpfs")
     os.chdir(_STAGE)
     for name in (*_STAGED, "empty", "layers", "root"):

@@ -1,8 +1,7 @@
-"""Serves one program's requests, until that program ends. Its sandboxes don't need it after."""
+"""Serves one program's requests, until it ends or goes quiet. No sandbox depends on it."""
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import os
 import resource
@@ -21,6 +20,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..loop import Task
     from .identity import Ids
+
+_IDLE_SECONDS = 120.0
 
 
 def serve(ids: Ids) -> None:
@@ -72,28 +73,39 @@ class Server:
         self._ids = ids
         self._sandboxes = Sandboxes(ids, nursery)
         self._loop = Loop()
+        self._was_busy = True
 
     def run(self) -> None:
         self._requests.setblocking(False)
         self._loop.start(self._accept())
-        self._loop.start(self._hang_up_after_caller())
         self._loop.run()
+
+    def _accept(self) -> Task:
+        endings = [self._hang_up_after_caller(), self._hang_up_when_idle()]
+        for ending in endings:
+            self._loop.start(ending)
+        while True:
+            yield self._requests.fileno()
+            fds: list[int] = []
+            if not wire.receive_some(self._requests, 1, fds):
+                break
+            self._was_busy = True
+            for descriptor in fds:
+                self._loop.start(self._answer(socket.socket(fileno=descriptor)))
+        for ending in endings:
+            self._loop.cancel(ending)
 
     def _hang_up_after_caller(self) -> Task:
         # The socket alone won't tell, since a fork of the caller may hold it open.
         yield self._caller
         self._requests.shutdown(socket.SHUT_RD)
 
-    def _accept(self) -> Task:
-        while True:
-            yield self._requests.fileno()
-            fds: list[int] = []
-            if not wire.receive_some(self._requests, 1, fds):
-                break
-            for descriptor in fds:
-                self._loop.start(self._answer(socket.socket(fileno=descriptor)))
-        with contextlib.suppress(KeyError):
-            self._loop.cancel(self._caller)
+    def _hang_up_when_idle(self) -> Task:
+        """What was sent before this is still served, and a later request starts another server."""
+        while self._was_busy:
+            self._was_busy = False
+            yield _IDLE_SECONDS
+        self._requests.shutdown(socket.SHUT_RD)
 
     def _answer(self, client: socket.socket) -> Task:
         fds: list[int] = []
