@@ -16,7 +16,17 @@ from sandlease.errors import ProviderUnavailable, SandboxGone
 from sandlease.providers.vm.link import PATIENCE, Link
 
 _BUFFER_BYTES = 1 << 20
-_ATTEMPTS = 100
+_CLOSING_SECONDS = 5
+_KILLED = 137
+
+# Dropbear 2022.83 breaks if one session's program exits while another session is being opened.
+# So the program outstays its script until the host kills it, in turn with the openings.
+_SESSION = b"""(%s
+)
+exec <&- >&- 2>&-
+while kill -0 $PPID; do read -t 5 <>/run/born; done"""
+
+_Opener = Callable[[asyncssh.SSHClientConnection], Awaitable[object]]
 
 
 class _Channel(asyncssh.SSHClientSession[bytes], asyncssh.SSHTCPSession[bytes]):
@@ -24,52 +34,82 @@ class _Channel(asyncssh.SSHClientSession[bytes], asyncssh.SSHTCPSession[bytes]):
 
     channel: Any = None
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, is_session: bool) -> None:
         self.link = link
-        self.code: int | None = None
-        self.closed = False
-        self.broken = False
+        self.ended = False
+        """The guest has said that nothing more will come."""
+        self._is_session = is_session
         self._received: collections.deque[Output] = collections.deque()
         self._buffered = 0
-        self._eof = False
         self._full = False
-        self._held = False
         self._changed = asyncio.Event()
+        self._unwanted = asyncio.Event()
+        self._lost = asyncio.Event()
 
-    async def open(self, how: Callable[[asyncssh.SSHClientConnection], Awaitable[object]]) -> None:
+    @property
+    def _closed(self) -> bool:
+        return self._unwanted.is_set() or self._lost.is_set()
+
+    async def open(self, opener: _Opener) -> None:
+        """Raises `asyncssh.Error` if the guest refuses."""
         connection = await self.link.acquire()
-        self._held = True
-        # asyncssh would keep a channel whose opening was cancelled, so that runs to its end.
-        opening = asyncio.ensure_future(how(connection))
+        opened: asyncio.Future[Exception | None] = asyncio.Future()
+        self.link.release_after(self._live(lambda: opener(connection), opened))
         try:
-            with anyio.fail_after(PATIENCE):
-                await asyncio.shield(opening)
-        except BaseException as error:
-            opening.add_done_callback(lambda _: opening.cancelled() or opening.exception())
-            opening.add_done_callback(lambda _: self.close())
+            while not opened.done():
+                earlier = self.link.openings
+                await asyncio.wait([opened], timeout=PATIENCE)
+                if self.link.openings == earlier and not opened.done():
+                    raise SandboxGone(f"the guest didn't answer within {PATIENCE:.0f} s")
+            if error := opened.result():
+                if connection.is_closed():
+                    raise await self.link.machine.gone("the guest broke the connection")
+                raise error
+        except BaseException:
             self.close()
-            if isinstance(error, TimeoutError):
-                raise SandboxGone(f"the guest didn't answer within {PATIENCE:.0f} s") from None
-            if isinstance(error, OSError | asyncssh.Error) and connection.is_closed():
-                raise await self.link.machine.gone("the guest broke the connection") from None
             raise
 
-    async def receive(self, until_closed: bool) -> Output | None:
+    async def _live(
+        self, opening: Callable[[], Awaitable[object]], opened: asyncio.Future[Exception | None]
+    ) -> None:
+        """Open and close in a task of its own, so that a cancelled caller leaves nothing open."""
+        turn = self.link.turn if self._is_session else contextlib.nullcontext()
+        try:
+            async with turn:
+                if self._closed:
+                    return
+                await opening()
+                self.link.openings += 1
+        except Exception as error:
+            opened.set_result(error)
+            return
+        opened.set_result(None)
+        await self._unwanted.wait()
+        if not self._is_session:
+            self.channel.close()
+            return
+        async with turn:
+            with contextlib.suppress(OSError), anyio.move_on_after(_CLOSING_SECONDS):
+                self.channel.kill()
+                self.channel.abort()
+                await self._lost.wait()
+
+    async def receive(self) -> Output | None:
         while not self._received:
-            if self.closed or (self._eof and not until_closed):
+            if self.ended or self._closed:
                 return None
             await self._change()
         output = self._received.popleft()
         self._buffered -= len(output.data)
-        if self._buffered < _BUFFER_BYTES // 2 and not self.closed:
+        if self._buffered < _BUFFER_BYTES // 2 and not self._closed:
             self.channel.resume_reading()
         return output
 
     async def send(self, data: bytes) -> None:
         for start in range(0, len(data), _BUFFER_BYTES):
-            while self._full and not self.closed:
+            while self._full and not self._closed:
                 await self._change()
-            if self.closed:
+            if self._closed:
                 raise BrokenPipeError("the guest has stopped reading")
             self.channel.write(data[start : start + _BUFFER_BYTES])
 
@@ -78,11 +118,7 @@ class _Channel(asyncssh.SSHClientSession[bytes], asyncssh.SSHTCPSession[bytes]):
             self.channel.write_eof()
 
     def close(self) -> None:
-        if self.channel:
-            self.channel.close()
-        if self._held:
-            self.link.release()
-        self._held, self.closed = False, True
+        self._unwanted.set()
         self._changed.set()
 
     async def _change(self) -> None:
@@ -93,22 +129,17 @@ class _Channel(asyncssh.SSHClientSession[bytes], asyncssh.SSHTCPSession[bytes]):
         self.channel = chan
 
     def data_received(self, data: bytes, datatype: int | None) -> None:
-        self._received.append(Output("stdout" if datatype is None else "stderr", data))
+        if data:
+            self._received.append(Output("stdout" if datatype is None else "stderr", data))
         self._buffered += len(data)
         if self._buffered > _BUFFER_BYTES:
             self.channel.pause_reading()
         self._changed.set()
 
     def eof_received(self) -> bool:
-        self._eof = True
+        self.ended = True
         self._changed.set()
         return True
-
-    def exit_status_received(self, status: int) -> None:
-        self.code = status
-
-    def exit_signal_received(self, *details: object) -> None:
-        self.code = 137
 
     def pause_writing(self) -> None:
         self._full = True
@@ -118,42 +149,37 @@ class _Channel(asyncssh.SSHClientSession[bytes], asyncssh.SSHTCPSession[bytes]):
         self._changed.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.closed, self.broken = True, exc is not None
+        self._lost.set()
         self._changed.set()
 
 
 class GuestExec(Exec):
-    """Shell text that runs as root beside the image, among our own programs."""
+    """Shell text that runs as root beside the image, among our own programs.
+
+    It must print its own exit code. One whose output ends without that was killed.
+    """
 
     def __init__(self, channel: _Channel) -> None:
         self._channel = channel
 
     @classmethod
     async def open(cls, link: Link, script: bytes, terminal: Terminal | None = None) -> "GuestExec":
-        options: dict[str, Any] = {"encoding": None, "command": b"read -r _ || exit\n" + script}
+        options: dict[str, Any] = {"encoding": None, "command": _SESSION % script}
         if terminal:
             options |= {"term_type": "xterm", "term_size": (terminal.columns, terminal.rows)}
-
-        async def attempt() -> "GuestExec":
-            channel = _Channel(link)
+        channel = _Channel(link, is_session=True)
+        try:
             await channel.open(lambda ssh: ssh.create_session(lambda: channel, **options))
-            with contextlib.suppress(BrokenPipeError):
-                await channel.send(b"\n")
-            return cls(channel)
-
-        # Dropbear 2022.83 closes a new session when another one's program exits at that moment,
-        # and may start its script all the same. Waiting for a line makes it safe to try again.
-        for _ in range(_ATTEMPTS):
-            with contextlib.suppress(asyncssh.Error):
-                return await attempt()
-        raise ProviderUnavailable("the guest has no room for another command")
+        except asyncssh.Error as error:
+            raise ProviderUnavailable(f"the guest has no room for a command: {error}") from None
+        return cls(channel)
 
     async def receive(self) -> Output | Exit:
-        if output := await self._channel.receive(until_closed=True):
+        if output := await self._channel.receive():
             return output
-        if self._channel.code is None:
-            raise await self._channel.link.machine.gone("the connection to the guest was closed")
-        return Exit(self._channel.code)
+        if self._channel.ended:
+            return Exit(_KILLED)
+        raise await self._channel.link.machine.gone("the connection to the guest was closed")
 
     async def send(self, data: bytes) -> None:
         await self._channel.send(data)
@@ -178,7 +204,8 @@ class GuestStream(ByteStream):
 
     @classmethod
     async def open(cls, link: Link, port: int) -> "GuestStream":
-        channel = _Channel(link)
+        link.require_room()
+        channel = _Channel(link, is_session=False)
         try:
             await channel.open(
                 lambda ssh: ssh.create_connection(lambda: channel, "localhost", port)
@@ -189,8 +216,8 @@ class GuestStream(ByteStream):
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
         while not self._rest:
-            if not (output := await self._channel.receive(until_closed=False)):
-                raise anyio.BrokenResourceError if self._channel.broken else anyio.EndOfStream
+            if not (output := await self._channel.receive()):
+                raise anyio.EndOfStream if self._channel.ended else anyio.BrokenResourceError
             self._rest = output.data
         data, self._rest = self._rest[:max_bytes], self._rest[max_bytes:]
         return data

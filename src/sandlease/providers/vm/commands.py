@@ -29,13 +29,15 @@ _MAX_WORDS = 1536 * 1024
 async def control(link: Link, script: str, stdin: bytes = b"") -> Result:
     """Run shell text of our own to its end. Only the last of what it prints is kept."""
     said = b""
-    async with contextlib.aclosing(await _open(link, script)) as raw:
+    raw = await _open(link, f"({script}\n) 2>&1; printf '\\n%d' $?")
+    async with contextlib.aclosing(raw):
         with contextlib.suppress(BrokenPipeError):
             await raw.send(stdin)
         await raw.close_stdin()
         while not isinstance(event := await raw.receive(), Exit):
             said = (said + event.data)[-MAX_STDERR:]
-    return Result(exit_code=event.code, stdout_bytes=said)
+    said, _, code = said.rpartition(b"\n")
+    return Result(exit_code=int(code[:3]) if code.isdigit() else event.code, stdout_bytes=said)
 
 
 async def _open(link: Link, script: str, terminal: Terminal | None = None) -> GuestExec:
@@ -48,6 +50,7 @@ async def _open(link: Link, script: str, terminal: Terminal | None = None) -> Gu
 
 async def start(link: Link, command: Command) -> Process:
     """`command` holds all of its variables, and names its user."""
+    link.require_room()
     tag = Tag()
     cgroup = f"/sys/fs/cgroup/sandbox/{secrets.token_hex(8)}"
     script = (

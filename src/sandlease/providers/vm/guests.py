@@ -87,7 +87,7 @@ class Guests:
         """Other handles of this process may have commands running, and those go on."""
         for machine, link in self._links.items():
             if machine.folder.parent == folder.path:
-                link.close_if_idle()
+                link.close_when_idle()
 
     def close(self) -> None:
         for link in self._links.values():

@@ -20,6 +20,7 @@ from sandlease.providers.vm.qemu import DEFAULT_MEMORY, Hardware, find_mke2fs, f
 Emulation = Literal["never", "allowed", "trusted"]
 
 _LEAST_MEMORY = 8 << 20
+_ENABLE_IT = "enable hardware virtualization and run `sandlease vm prepare` again"
 _ALLOW_EMULATION = (
     'set `emulation = "allowed"` under [providers.vm] to emulate the processor, which is slow '
     "and no security boundary"
@@ -64,7 +65,7 @@ class Host:
         if not (problem := await probe.problem_with(native, self.cache)):
             return hardware
         if self.emulation == "never":
-            raise Unsupported(f"{problem}. Enable hardware virtualization, or {_ALLOW_EMULATION}")
+            raise Unsupported(f"{problem}. {_ENABLE_IT.capitalize()}, or {_ALLOW_EMULATION}")
         if self.emulation == "allowed" and spec.isolation != "process":
             raise Unsupported(
                 f"{problem}, and an emulated VM doesn't give isolation={spec.isolation!r} "
@@ -97,7 +98,7 @@ class Host:
         if not (problem := await probe.problem_with(native, self.cache, afresh=True)):
             checks.append(Check(name, True, f"{probe.NATIVE.upper()} boots a guest"))
         elif self.emulation == "never":
-            return [*checks, Check(name, False, problem, f"enable it, or {_ALLOW_EMULATION}")]
+            return [*checks, Check(name, False, problem, f"{_ENABLE_IT}, or {_ALLOW_EMULATION}")]
         else:
             warning = "guests are emulated, which is slow and no security boundary"
             checks.append(Check(name, True, f"{problem}, so {warning}"))

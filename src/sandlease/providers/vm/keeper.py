@@ -18,7 +18,8 @@ _PR_SET_PDEATHSIG = 1
 
 def main(folder: str, builder: int, argv: list[str]) -> None:
     # QEMU inherits this, so whoever reads the FIFO sees it end when both of us have.
-    os.set_inheritable(os.open(os.path.join(folder, "alive"), os.O_RDWR), True)
+    alive = os.open(os.path.join(folder, "alive"), os.O_RDWR)
+    os.set_inheritable(alive, True)
     os.chdir(folder)
     if not builder and os.fork():
         os._exit(0)  # the launcher is left with no child to reap
@@ -35,20 +36,22 @@ def main(folder: str, builder: int, argv: list[str]) -> None:
     os.close(sink)
 
     tail = b""
-    while not builder or os.getppid() == builder:
-        if select.select([output], [], [], 0.2 if builder else None)[0]:
+    # Once its folder has been deleted, nothing else could find this VM to end it.
+    while os.fstat(alive).st_nlink and (not builder or os.getppid() == builder):
+        if select.select([output], [], [], 0.2 if builder else 5)[0]:
             if not (data := os.read(output, _TAIL_BYTES)):
                 break
             tail = (tail + data)[-_TAIL_BYTES:]
     else:
         os.kill(qemu, _SIGKILL)
     code = os.waitstatus_to_exitcode(os.waitpid(qemu, 0)[1])
-    with open("ending", "wb") as file:
-        file.write(b"%d\n%s" % (code, tail))
     if builder and os.getppid() != builder:
         import shutil
 
         shutil.rmtree(folder, ignore_errors=True)
+    else:
+        with open("ending", "wb") as file:
+            file.write(b"%d\n%s" % (code, tail))
 
 
 def _die_with(keeper: int) -> None:

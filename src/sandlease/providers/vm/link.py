@@ -11,13 +11,13 @@ import os
 import random
 import secrets
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 
 import anyio
 import asyncssh
 from anyio.to_thread import run_sync
 
-from sandlease.errors import ProviderUnavailable, SandboxGone
+from sandlease.errors import ProviderUnavailable, SandboxGone, Throttled
 from sandlease.providers.vm.machine import Machine
 from sandlease.providers.vm.qemu import LINES
 
@@ -25,6 +25,7 @@ GATEWAY_LINE = 0
 PATIENCE = 60.0
 
 _CLIENT_LINES = range(GATEWAY_LINE + 1, LINES)
+_MAX_CHANNELS = 256
 _IDLE_SECONDS = 20.0
 _SECONDS_PER_LINE = 10.0
 
@@ -36,35 +37,60 @@ class Link:
         self, machine: Machine, lines: Sequence[int] = _CLIENT_LINES, patience: float = PATIENCE
     ) -> None:
         self.machine = machine
+        self.turn = asyncio.Lock()
+        """Held to open or close a session."""
+        self.openings = 0
+        """How many have succeeded, which tells a long queue from a silent guest."""
         self._patience = patience
         self._lines = lines
         self._connection: asyncssh.SSHClientConnection | None = None
         self._connecting = anyio.Lock()
         self._users = 0
+        self._leaving = False
+        self._tasks: set[asyncio.Task[None]] = set()
         self._idle: asyncio.TimerHandle | None = None
 
     @property
     def unused(self) -> bool:
         return not self._users and (not self._connection or self._connection.is_closed())
 
+    def require_room(self) -> None:
+        """Dropbear can watch 1,024 descriptors. The rest are kept for signals and kills."""
+        if self._users >= _MAX_CHANNELS:
+            raise Throttled(
+                f"one process can have {_MAX_CHANNELS} commands and connections open in a vm "
+                "sandbox: wait for some to end"
+            )
+
     async def acquire(self) -> asyncssh.SSHClientConnection:
         self._users += 1
+        self._leaving = False
+        if self._idle:
+            self._idle.cancel()
         try:
             async with self._connecting:
                 if not self._connection or self._connection.is_closed():
                     self._connection = await self._connect()
                 return self._connection
         except BaseException:
-            self.release()
+            self._release()
             raise
 
-    def release(self) -> None:
-        self._users -= 1
-        if self._idle:
-            self._idle.cancel()
-        self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.close_if_idle)
+    def release_after(self, use: Coroutine[None, None, None]) -> None:
+        """Run `use` in the background, as the other half of an `acquire`."""
+        task = asyncio.create_task(use)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: self._release())
 
-    def close_if_idle(self) -> None:
+    def _release(self) -> None:
+        self._users -= 1
+        if not self._users:
+            delay = 0 if self._leaving else _IDLE_SECONDS
+            self._idle = asyncio.get_running_loop().call_later(delay, self.close_when_idle)
+
+    def close_when_idle(self) -> None:
+        self._leaving = True
         if not self._users:
             self.close()
 
@@ -144,6 +170,7 @@ async def _synchronize(port: socket.socket) -> None:
     async def skip_to(ending: bytes, size: int) -> None:
         nonlocal seen
         while ending not in seen:
+            await anyio.lowlevel.checkpoint()  # a socket that is always ready never yields
             if not (data := await loop.sock_recv(port, size)):
                 raise ConnectionResetError("QEMU closed the port")
             seen = seen[-len(ending) :] + data

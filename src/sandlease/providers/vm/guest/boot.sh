@@ -26,9 +26,12 @@ echo 0 >/proc/sys/net/ipv4/ip_unprivileged_port_start
 echo 100 >/proc/sys/vm/dirty_expire_centisecs
 echo 100 >/proc/sys/vm/dirty_writeback_centisecs
 
-echo +memory >/sys/fs/cgroup/cgroup.subtree_control
+# Whatever commands use up, there is still room to kill them.
+echo +cpu +memory +pids >/sys/fs/cgroup/cgroup.subtree_control
 mkdir /sys/fs/cgroup/sandbox
 echo +memory >/sys/fs/cgroup/sandbox/cgroup.subtree_control
+threads=$(cat /proc/sys/kernel/threads-max)
+echo $((threads < 32768 ? threads / 2 : 16384)) >/sys/fs/cgroup/sandbox/pids.max
 
 # Commands get namespaces of their own, so that `kill -9 -1` can't end what serves them.
 mkfifo /run/born
