@@ -54,7 +54,7 @@ class StorageChecks(Harness):
                     "ln -s /no/such/file broken && ln -s /bin/sh absolute",
                 )
                 source.snapshot(name)
-                afterwards.callback(Snapshot.delete, name)
+                afterwards.callback(Snapshot.delete, name, provider=provider)
                 sh(source, "echo too late >file")
 
             restored: Options = options | {
