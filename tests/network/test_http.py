@@ -145,12 +145,10 @@ held = [socket.create_connection({GUEST_ADDRESS}) for _ in range({MAX_CONNECTION
 print(held[-1].recv(1000).splitlines()[0].decode(), flush=True)
 sys.stdin.read()
 """
-    hoarder = box.spawn(["python3", "-c", hoard], stdin=True)
-    assert f"503 sandlease: this sandbox already has {MAX_CONNECTIONS}" in next(
-        iter(hoarder.stdout.lines())
-    )
-    with Sandbox.ephemeral(network=[site.rule]) as neighbour:
-        assert reached(neighbour, site.url)
-    hoarder.close_stdin()
-    hoarder.wait()
-    wait_until(lambda: box.run([*CURL, "--fail", site.url]).exit_code == 0, "a free connection")
+    with Sandbox.ephemeral(network=[site.rule]) as greedy:
+        hoarder = greedy.spawn(["python3", "-c", hoard], stdin=True)
+        answer = next(hoarder.stdout.lines())
+        assert f"503 sandlease: this sandbox already has {MAX_CONNECTIONS}" in answer
+        assert reached(box, site.url)
+        hoarder.close_stdin()
+        wait_until(lambda: not greedy.run([*CURL, "--fail", site.url]).exit_code, "a free slot")

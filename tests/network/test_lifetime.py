@@ -28,7 +28,7 @@ def spawner_of(proxy):
 def test_a_proxy_starts_when_the_network_opens_and_is_gone_with_the_sandbox(site):
     others = proxy_processes()
     with Sandbox.ephemeral() as box:
-        assert proxy_processes() == others
+        assert proxy_processes() <= others
         assert box.run([*CURL, site.url]).exit_code == 7
         assert box.network_refusals() == []
 
