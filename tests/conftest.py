@@ -21,6 +21,8 @@ def _away_from_the_users_own(tmp_path_factory):
         for name in os.environ:
             if name.startswith("SANDLEASE_") and not name.startswith("SANDLEASE_TEST_"):
                 patch.delenv(name)
+        # Or each of the many child processes would compile the package anew.
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         patch.setenv("SANDLEASE_HOME", str(folder / "home"))
         patch.setenv("SANDLEASE_CONFIG", str(folder / "sandlease.toml"))
         patch.setenv("SANDLEASE_PROVIDER", "local")

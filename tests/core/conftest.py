@@ -14,7 +14,7 @@ def home(home):
     with contextlib.suppress(SandleaseError):
         for pool in Pool.list():
             Pool.get(pool.name).delete(force=True)
-        for box in Sandbox.list(provider="local"):
+        for box in Sandbox.list():
             Sandbox.delete(box.id)
     kill_wardens(home)
 
@@ -33,4 +33,5 @@ def vendor(home, tmp_path, monkeypatch):
     )
     monkeypatch.setenv("SANDLEASE_CONFIG", str(settings))
     monkeypatch.setenv("SANDLEASE_PROVIDER", "faulty")
-    return vendor
+    yield vendor
+    vendor.heal()

@@ -44,7 +44,6 @@ def test_starting_and_deleting_members_count_toward_the_cap(vendor):
     with pytest.raises(ClaimTimeout, match="12 deleting"):
         pool.acquire(timeout=2)
     assert len(vendor.keys("create")) == 12
-    vendor.heal()
 
 
 def test_waiters_are_served_in_order_and_a_dead_one_is_passed_over(vendor):

@@ -72,7 +72,7 @@ class Clients:
                 error = str(failure)
         elif all(bound.scope != ask.scope for bound in self._chain.usable):
             broken = (str(m.error) for m in self._chain.members if isinstance(m, Broken))
-            error = next(broken, "it sees another endpoint or account; use absolute paths")
+            error = next(broken, "it sees another endpoint or account")
         _send(client, Answer(ask.id, error))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import socket
 import time
 from collections.abc import Hashable
@@ -43,6 +44,7 @@ class Warden:
 
     async def run(self, bindings: list[Binding], listener: socket.socket) -> None:
         self._chain = Chain(tuple(map(self._core.registry.build, bindings)))
+        os.chdir("/")  # or we would keep the owner's folder from being unmounted
         self._publisher = Publisher(self._core, self._chain.usable)
         self._clients = Clients(self._chain, self._publisher, self.nudge)
         while True:

@@ -91,13 +91,13 @@ def _dial(path: Path) -> socket.socket:
 
 
 def _spawn(home: Path, orders: Orders) -> None:
-    search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    # It starts in our folder, so it reads relative entries here and in settings as we do.
+    search_path = os.pathsep.join(str(entry) or "." for entry in sys.path)
     with warden_file(home, orders.profile, "log").open("ab") as log:
         # Its first act is to fork and let this child exit.
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", "sandlease.warden"],
             env=os.environ | {"SANDLEASE_HOME": str(home), "PYTHONPATH": search_path},
-            cwd="/",
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=log,

@@ -112,7 +112,8 @@ class WardenLink:
         await anyio.sleep(min(30, 0.1 * max(0, self._quick_deaths - 3) ** 2))
         try:
             survey = await self._core.ledger.read(take_survey)
-            if decisions.has_work(survey, self._chain):
+            in_place = await anyio.to_thread.run_sync(self._core.ledger.is_in_place)
+            if in_place and decisions.has_work(survey, self._chain):
                 await self.start()
         except SandleaseError as error:
             log.debug("the warden wasn't replaced: %s", error)

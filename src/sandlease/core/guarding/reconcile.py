@@ -32,24 +32,24 @@ class Jobs:
 
     def start(self, key: Hashable, work: Work) -> None:
         if key not in self._running:
-            self._running[key] = anyio.CancelScope()
-            self._tasks.start_soon(self._run, key, work)
+            scope = self._running[key] = anyio.CancelScope()
+            self._tasks.start_soon(self._run, key, work, scope)
 
     def keep_only(self, wanted: dict[Hashable, Work]) -> None:
         for key in self._running.keys() - wanted.keys():
-            self._running[key].cancel()
+            self._running.pop(key).cancel()
         for key, work in wanted.items():
             self.start(key, work)
 
-    async def _run(self, key: Hashable, work: Work) -> None:
-        with self._running[key] as scope:
+    async def _run(self, key: Hashable, work: Work, scope: anyio.CancelScope) -> None:
+        with scope:
             try:
                 await work()
             except Exception:
                 log.debug("%s failed", key, exc_info=True)
                 await anyio.sleep(self._pause)
-        del self._running[key]
-        if not scope.cancel_called:
+        if self._running.get(key) is scope:
+            del self._running[key]
             self._on_finish()
 
 

@@ -95,7 +95,7 @@ async def purge(core: Core, parent: str, known: Sequence[Bound]) -> None:
             await anyio.sleep(0.02)
 
 
-async def try_delete(core: Core, bound: Bound, key: str, patience: float = _PATIENCE) -> bool:
+async def try_delete(core: Core, bound: Bound, key: str) -> bool:
     """Delete a doomed resource. Return False if another process holds it."""
 
     def hold(db: Db) -> tuple[Resource | None, bool]:
@@ -103,7 +103,7 @@ async def try_delete(core: Core, bound: Bound, key: str, patience: float = _PATI
 
     held, exists = await core.ledger.write(hold)
     if held:
-        await _delete(core, bound, held, patience)
+        await _delete(core, bound, held, _PATIENCE)
     return bool(held) or not exists
 
 
@@ -115,21 +115,23 @@ async def discard(
     created: Created | None = None,
 ) -> None:
     """Clean up after a provider was asked for something and `error` followed."""
+    refused = isinstance(error, SandleaseError) and type(error) is not ProviderUnavailable
+
+    def abandon(db: Db) -> Resource | None:
+        native = created.native if created else None
+        resources.abandon(db, requested, refused or created is not None, native)
+        return resources.hold(db, requested.key, core.me)
+
     with anyio.CancelScope(shield=True):
-        refused = isinstance(error, SandleaseError) and type(error) is not ProviderUnavailable
         async with keeping_the_cause(error):
-            await core.ledger.write(
-                resources.abandon,
-                requested,
-                refused or bool(created),
-                created.native if created else None,
-            )
+            if (held := await core.ledger.write(abandon)) is None:
+                return
             if isinstance(error, ProviderUnavailable):
                 # It is probably down: don't make the next provider wait, or report it twice.
                 with contextlib.suppress(CleanupFailed):
-                    await try_delete(core, bound, requested.key, _QUICK)
+                    await _delete(core, bound, held, _QUICK)
             else:
-                await try_delete(core, bound, requested.key)
+                await _delete(core, bound, held, _PATIENCE)
 
 
 @contextlib.asynccontextmanager
