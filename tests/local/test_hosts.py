@@ -27,10 +27,8 @@ print(json.dumps([{{c.name: [c.ok, f"{{c.detail}} {{c.fix}}"] for c in checks}},
 """
 
 AS_ON_MACOS = """
-import asyncio, os, sys, psutil, sandlease
 from sandlease.providers.local import obstacles
 obstacles.sys = type("sys", (), {"platform": "darwin"})
-del os.pidfd_open
 """
 AS_ON_WSL_1 = """
 import os

@@ -19,7 +19,7 @@ from sandlease.errors import ProviderUnavailable, Unsupported
 from sandlease.images import IdMap
 from sandlease.providers.local import obstacles
 from sandlease.providers.local.channel import Channel, Message
-from sandlease.providers.local.runtime import layout, wire
+from sandlease.providers.local.runtime import layout, linux, wire
 
 _LAUNCHER = Path(__file__).with_name("runtime") / "launch.py"
 _SYSTEM_PATH = "/run/wrappers/bin:/usr/local/bin:/usr/bin:/bin"
@@ -111,7 +111,7 @@ def _spawn(*arguments: object) -> socket.socket:
     env = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
     try:
         with theirs:
-            myself = os.pidfd_open(os.getpid())
+            myself = linux.open_pidfd(os.getpid())
             wire.send_some(ours, b".", [myself])
             os.close(myself)
             # It forks at once, so it is no child of ours. Its stderr ends when it is ready.

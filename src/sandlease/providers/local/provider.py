@@ -41,7 +41,7 @@ from sandlease.providers.local.forkserver import ForkServer
 from sandlease.providers.local.network import attach_proxy, change_network, dial
 from sandlease.providers.local.obstacles import require_linux
 from sandlease.providers.local.plans import Folders, Planner
-from sandlease.providers.local.runtime import layout
+from sandlease.providers.local.runtime import layout, linux
 from sandlease.providers.local.runtime.server import cgroups
 from sandlease.providers.local.runtime.wire import Refusal
 
@@ -242,7 +242,7 @@ class LocalProvider(Provider):
 
 @contextlib.contextmanager
 def _pidfd_of(pid: int | None) -> Iterator[list[int]]:
-    pidfds = [] if pid is None else [os.pidfd_open(pid)]
+    pidfds = [] if pid is None else [linux.open_pidfd(pid)]
     try:
         yield pidfds
     finally:

@@ -113,7 +113,7 @@ def _compile(build: Callable[[Any], Any]) -> str:
         ) from None
     rules = build(pyseccomp)
     rules.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.ERRNO(errno.ENOSYS))
-    with open(os.memfd_create("seccomp"), "w+b") as file:
+    with tempfile.TemporaryFile() as file:
         rules.export_bpf(file)
         file.seek(0)
         return file.read().hex()

@@ -1,4 +1,4 @@
-"""The system calls that Python lacks."""
+"""The system calls that Python lacks, or that conda's builds of it do."""
 
 import ctypes
 import os
@@ -25,18 +25,17 @@ _PR_SET_NO_NEW_PRIVS = 38
 
 # Calls this recent have one number on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _CLONE3, _CLOSE_RANGE, _MOUNT_SETATTR = 428, 429, 435, 436, 442
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _SIGCHLD = 17
 
 # PyDLL keeps the interpreter's lock, which `clone` relies on.
 _libc = ctypes.PyDLL(None, use_errno=True)
-_NAMES = "syscall prctl unshare mount umount2 pivot_root capset signalfd"
-_functions = {name: _libc[name] for name in _NAMES.split()}
 
 
 def _call(name: str, what: str, *arguments: object) -> int:
     words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
-    result: int = _functions[name](*words)
+    result: int = getattr(_libc, name)(*words)
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number), what)
@@ -51,6 +50,21 @@ def clone(flags: int) -> int:
     """Fork into new namespaces. Only for a process with one thread."""
     arguments = _words(flags, 0, 0, 0, _SIGCHLD, 0, 0, 0)
     return _call("syscall", "creating a user namespace", _CLONE3, arguments, len(arguments))
+
+
+def open_pidfd(pid: int) -> int:
+    return _call("syscall", f"process {pid}", _PIDFD_OPEN, pid, 0)
+
+
+def signal_pidfd(pidfd: int, number: int) -> None:
+    _call("syscall", "signalling a process", _PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
+
+
+def copy_range(source: int, target: int, offset: int, size: int) -> int:
+    """Return how much was copied. Btrfs and XFS share the blocks instead."""
+    reading_at, writing_at = (ctypes.byref(ctypes.c_int64(offset)) for _ in range(2))
+    arguments = (source, reading_at, target, writing_at, min(size, 1 << 30), 0)
+    return _call("copy_file_range", "copying a file", *arguments)
 
 
 def unshare(flags: int, what: str = "creating namespaces") -> None:
@@ -135,5 +149,5 @@ def close_all_but(*kept: int) -> None:
     first = 3
     for descriptor in (*sorted(kept), 1 << 30):
         if descriptor > first:
-            _functions["syscall"](_CLOSE_RANGE, first, descriptor - 1, 0)
+            _libc.syscall(_CLOSE_RANGE, first, descriptor - 1, 0)
         first = max(first, descriptor + 1)

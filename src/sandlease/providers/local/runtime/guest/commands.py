@@ -124,7 +124,7 @@ def _spawn(
         os.chdir(request["cwd"])
         path = next(_candidates(argv[0], env))
         pid = os.posix_spawn(path, argv, env, file_actions=redirections, setsid=True, setsigmask=())
-    except (OSError, ValueError, StopIteration):
+    except (OSError, ValueError, StopIteration, NotImplementedError):  # conda's has no setsid
         return None
     finally:
         accounts.become_init_again(user)

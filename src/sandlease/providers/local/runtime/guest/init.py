@@ -135,7 +135,7 @@ class Init:
                 self._network_env = request["env"]
             case "socket":  # in the guest's network, for the caller to connect or listen with
                 self._refuse_if_paused()
-                fds += [socket.socket(request["family"]).detach(), os.pidfd_open(1)]
+                fds += [socket.socket(request["family"]).detach(), linux.open_pidfd(1)]
             case "usage":
                 reply = processes.usage()
             case "pause":
@@ -145,7 +145,7 @@ class Init:
                 self._freezer.release(_PAUSE)
                 self._faults.notify()
             case "exit":
-                wire.send(client, {}, [os.pidfd_open(1)])
+                wire.send(client, {}, [linux.open_pidfd(1)])
                 os._exit(0)
             case unknown:
                 message = f"the sandbox was started by an older Sandlease, which has no {unknown}"

@@ -11,7 +11,7 @@ import os
 import signal
 import socket
 
-from .. import layout, wire
+from .. import layout, linux, wire
 from . import cgroups, jobs, mounts, snapshots, trees
 
 TYPE_CHECKING = False
@@ -151,7 +151,7 @@ class Sandboxes:
             for pidfd in init:
                 if visible:
                     with contextlib.suppress(ProcessLookupError):
-                        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                        linux.signal_pidfd(pidfd, signal.SIGKILL)
                 yield pidfd
         finally:
             wire.close_all(init)
@@ -169,7 +169,7 @@ def _start_time(pid: int) -> str | None:
 
 def _open_process(pid: int, started: str | None, pidfds: list[int]) -> None:
     try:
-        pidfds.append(os.pidfd_open(pid))
+        pidfds.append(linux.open_pidfd(pid))
     except OSError:
         if started and _start_time(pid) == started:
             raise

@@ -7,7 +7,7 @@ import errno
 import os
 import stat
 
-from .. import wire
+from .. import linux, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -139,8 +139,7 @@ def _next_data(file: int, offset: int) -> int | None:
 
 
 def _copy_range(old: int, new: int, start: int, end: int) -> None:
-    # Btrfs and XFS share the blocks instead of copying them.
-    while start < end and (copied := os.copy_file_range(old, new, end - start, start, start)):
+    while start < end and (copied := linux.copy_range(old, new, start, end - start)):
         start += copied
 
 
