@@ -6,15 +6,13 @@ import os
 import shutil
 import signal
 import subprocess
-import tempfile
-from pathlib import Path
 
 import httpx
 import pytest
 
-from tests.support.images import busybox_archive
+from tests.support.images import BUSYBOX, busybox_archive
 from tests.support.namespaces import Namespaces
-from tests.support.requirements import require_programs, require_root
+from tests.support.requirements import require_programs
 from tests.support.waiting import wait_until
 
 
@@ -50,6 +48,14 @@ class Engine:
 
         return DockerProvider(host=self.host, cgroup_parent=self.namespaces.cgroup, **settings)
 
+    def environment(self):
+        """The variables that point the provider named "docker" at this engine."""
+        return {
+            "SANDLEASE_DOCKER_HOST": self.host,
+            "SANDLEASE_DOCKER_CGROUP_PARENT": self.namespaces.cgroup,
+            "SANDLEASE_DOCKER_DEFAULT_IMAGE": BUSYBOX,
+        }
+
     def cli(self, *arguments):
         """Run the Docker CLI against this engine, and return its stdout."""
         argv = ["docker", "--host", self.host, *map(str, arguments)]
@@ -65,17 +71,22 @@ class Engine:
         """The ids of all containers, in any state."""
         return {entry["Id"] for entry in self.api.get("/containers/json?all=1").json()}
 
+    def container_of(self, box):
+        """The id of a sandbox's container, whose host name is the start of it."""
+        short = box.run("read -r name </proc/sys/kernel/hostname; echo $name").stdout.strip()
+        return self.details(short)["Id"]
 
-@contextlib.contextmanager
-def _namespaces():
-    require_root()
-    # Not under pytest's folder: the engines' own sockets need short paths.
-    folder = Path(tempfile.mkdtemp(prefix="engine-"))
-    try:
-        with Namespaces(folder) as namespaces:
-            yield namespaces
-    finally:
-        shutil.rmtree(folder)
+    def details(self, container):
+        return self.api.get(f"/containers/{container}/json").raise_for_status().json()
+
+    def crash(self, container):
+        """Kill a container's init behind the engine's back."""
+        self.namespaces.sh("kill -KILL $1", self.details(container)["State"]["Pid"])
+
+    def run_foreign(self, *arguments):
+        """Start a container that isn't Sandlease's, and return its id."""
+        options = ["--network", "none", "--cgroup-parent", self.namespaces.cgroup]
+        return self.cli("run", "--detach", *options, *arguments).strip()
 
 
 @contextlib.contextmanager
@@ -87,16 +98,16 @@ def _serving(engine):
 
 
 @contextlib.contextmanager
-def running_dockerd(**configuration):
+def running_dockerd(hosts=(), **configuration):
     """dockerd, holding the BusyBox test image. Its runtime "runsc" is gVisor."""
     require_programs("dockerd", "docker", "runsc")
-    with _namespaces() as namespaces:
+    with Namespaces() as namespaces:
         folder = namespaces.folder
         configuration = {
             "data-root": f"{folder}/data",
             "exec-root": "/run/docker",
             "pidfile": "/run/dockerd.pid",
-            "hosts": [f"unix://{folder}/api.sock"],
+            "hosts": [f"unix://{folder}/api.sock", *hosts],
             "storage-driver": "overlay2",
             "dns": ["127.0.0.1"],
             "cgroup-parent": namespaces.cgroup,
@@ -116,11 +127,15 @@ def running_dockerd(**configuration):
 def running_podman():
     """Podman's Docker-compatible service, holding the BusyBox test image."""
     require_programs("podman", "docker", "runc")
-    with _namespaces() as namespaces:
+    with Namespaces() as namespaces:
         folder = namespaces.folder
         (folder / "containers.conf").write_text(
             "[containers]\ndefault_ulimits = []\n"
             '[engine]\nruntime = "runc"\ncgroup_manager = "cgroupfs"\nevents_logger = "file"\n'
+        )
+        namespaces.sh(
+            'printf "$1" >/etc/containers/registries.conf',
+            '[[registry]]\\nlocation = "127.0.0.1"\\ninsecure = true\\n',
         )
         argv = ["podman", "--root", folder / "data", "--runroot", "/run/podman-root"]
         argv += ["--storage-driver", "overlay", "system", "service", "--time", "0"]

@@ -8,9 +8,11 @@ import contextlib
 import ctypes
 import os
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -39,10 +41,14 @@ mount --make-rshared /
 
 
 class Namespaces:
-    """Network, mount, pid and host name namespaces around an idle init. Needs root."""
+    """Network, mount, pid and host name namespaces around an idle init. Needs root.
 
-    def __init__(self, folder):
-        self.folder = Path(folder)
+    With no `folder` for logs and state, it gets a short temporary one that goes with it.
+    """
+
+    def __init__(self, folder=None):
+        self.folder = Path(folder or f"{tempfile.gettempdir()}/engine-{secrets.token_hex(4)}")
+        self._temporary = [] if folder else [self.folder]
         self.cgroup = f"/sandlease-test-{secrets.token_hex(4)}"
         self._daemons = []
 
@@ -51,9 +57,9 @@ class Namespaces:
 
         require_root()
         require_programs("unshare", "nsenter", "catatonit", "ip")
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(parents=True, exist_ok=not self._temporary)
         self._keeper = subprocess.Popen(
-            [sys.executable, "-I", __file__, self.cgroup],
+            [sys.executable, "-I", __file__, self.cgroup, *self._temporary],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
@@ -150,7 +156,7 @@ def _remove_cgroups(name):
     return not any((hierarchy / name).exists() for hierarchy in _hierarchies())
 
 
-def _keep(name):
+def _keep(name, temporary=None):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     options = "--net --mount --pid --uts --kill-child --mount-proc --propagation private"
     unshare = subprocess.Popen(
@@ -171,7 +177,9 @@ def _keep(name):
             if time.monotonic() > deadline:
                 sys.exit(1)
             time.sleep(0.05)
+        if temporary:
+            shutil.rmtree(temporary)
 
 
 if __name__ == "__main__":
-    _keep(sys.argv[1].lstrip("/"))
+    _keep(sys.argv[1].lstrip("/"), *sys.argv[2:])

@@ -15,6 +15,7 @@ from sandlease.contract.shell.files import ShellFiles
 from sandlease.contract.shell.helpers import collect, helper
 from sandlease.contract.shell.process import SupervisedProcess, out_of_memory
 from sandlease.contract.values import Fault
+from sandlease.errors import ProviderUnavailable
 from sandlease.model.records import Result
 
 
@@ -71,10 +72,11 @@ class Shell:
     async def _control(self, script: str, *arguments: str, user: str | None) -> bool:
         """Run builtins in one bare process, and return whether they ran."""
         command = Command(argv=(scripts.SH, "-c", script, "sh", *arguments), cwd="/", user=user)
-        if await self._succeeds(command):
-            return True
         if not (self.last_resort and arguments):
-            return False
+            return await self._succeeds(command)
+        with contextlib.suppress(ProviderUnavailable):
+            if await self._succeeds(command):
+                return True
         await self.last_resort(script, *arguments)
         return True
 

@@ -10,6 +10,7 @@ DEFAULT_WORKDIR = "/workspace"
 RUN_FOLDER = "/run/sandlease"
 ORDERS = "/.sandlease-order-"
 STOPPED_EXIT_CODE = 143
+GVISOR_KEEPS_FILES = "gVisor keeps a sandbox's files where the engine can't save them"
 
 _DEFAULT_PIDS = 4096
 _SMALLEST_MEMORY = 6 << 20
@@ -38,6 +39,11 @@ def workdir_of(spec: Spec, image: Json) -> str:
     return spec.workdir or (own if own and own != "/" else DEFAULT_WORKDIR)
 
 
+def command_of(image: Json) -> tuple[str, ...]:
+    config = image["Config"]
+    return (*(config.get("Entrypoint") or ()), *(config.get("Cmd") or ()))
+
+
 def writes_to_host(spec: Spec) -> bool:
     return any(not mount.read_only for mount in spec.mounts)
 
@@ -63,7 +69,8 @@ def configure(request: Request, image: Json, info: Json) -> Json:
         host["PidsLimit"] = (spec.pids or _DEFAULT_PIDS) + _INIT_PROCESSES + SUPERVISOR_PROCESSES
     return {
         "Image": image["Id"],
-        "Labels": names.labels(request.ref) | {names.IMAGE_USER: image["Config"].get("User", "")},
+        "Labels": names.labels(request.ref)
+        | {names.IMAGE_USER: image["Config"].get("User", ""), names.ISOLATION: spec.isolation},
         "Entrypoint": ["/bin/sh"],
         "Cmd": ["-c", _INIT],
         "User": "0:0",
@@ -113,6 +120,8 @@ def refuse_the_unenforceable(spec: Spec, engine: Engine, info: Json, gvisor_runt
     on_gvisor = spec.isolation == "gvisor" or "runsc" in info.get("DefaultRuntime", "")
     if on_gvisor and spec.pids:
         raise Unsupported("gVisor can't enforce pids: limit memory instead")
+    if on_gvisor and (spec.restart != "never" or spec.cache_setup):
+        raise Unsupported(f"{GVISOR_KEEPS_FILES}, so leave out restart and cache_setup")
     has_seccomp = any("seccomp" in option for option in info.get("SecurityOptions") or ())
     if writes_to_host(spec) and (on_gvisor or not has_seccomp):
         raise Unsupported(

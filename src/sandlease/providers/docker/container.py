@@ -54,6 +54,11 @@ class Container:
         return str(self.details["State"]["Status"])
 
     @property
+    def on_gvisor(self) -> bool:
+        asked = self.details["Config"]["Labels"].get(names.ISOLATION) == "gvisor"
+        return asked or "runsc" in self.details["HostConfig"].get("Runtime", "")
+
+    @property
     def shell(self) -> Shell:
         boot = self.details["State"]["StartedAt"]
         padding = 0 if self.engine.is_podman else DROPPED_BYTES
@@ -94,7 +99,8 @@ class Container:
                 return State("starting")
             case "removing":
                 return State("deleting")
-        if self.details["State"]["ExitCode"] in (STOPPED_EXIT_CODE, _FOUND_DEAD_AT_BOOT):
+        stopped = self.details["State"]["ExitCode"] in (STOPPED_EXIT_CODE, _FOUND_DEAD_AT_BOOT)
+        if stopped and not self.on_gvisor:  # whose files went with it
             return State("stopped")
         return State("dead", await self._cause())
 

@@ -23,6 +23,13 @@ class Endpoint(Struct, frozen=True):
     def socket(self) -> str | None:
         return self.url.removeprefix("unix://") if self.url.startswith("unix://") else None
 
+    @property
+    def base(self) -> str:
+        """What the paths of requests follow."""
+        if self.socket:
+            return "http://engine"
+        return self.url.replace("tcp", "https" if self.certificates else "http", 1)
+
 
 def find_endpoint(host: str | None, context: str | None) -> Endpoint:
     if host and context:

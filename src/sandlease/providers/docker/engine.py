@@ -43,7 +43,7 @@ class Engine:
         self.is_podman = False
         self.execs: dict[str, set[httpx.Response]] = {}
         """The connections of this process's running execs, by container."""
-        self._client: httpx.AsyncClient | None = None
+        self._transport: httpx.AsyncHTTPTransport | None = None
         self._connecting = anyio.Lock()
         self._info: Json | None = None
 
@@ -52,7 +52,7 @@ class Engine:
         async with self.stream(method, path, **options) as response:
             body = await response.aread()
         try:
-            return json.loads(body) if body.strip() else None
+            return None if body.strip() in (b"", b"OK") else json.loads(body)
         except ValueError:
             raise self._no_engine() from None
 
@@ -102,14 +102,30 @@ class Engine:
 
     async def open(self, method: str, path: str, **options: Any) -> httpx.Response:
         """Return a successful response whose body is unread. The caller closes it."""
-        client = self._client or await self._connect()
+        transport = self._transport or await self._connect()
         url = "/v{}.{}{}".format(*self.version, path)
-        with self.outages():
-            response = await client.send(client.build_request(method, url, **options), stream=True)
-            if response.is_error:
+        response = await self._send(transport, method, url, **options)
+        if response.is_error:
+            with self.outages():
                 await response.aread()
-                raise self._refusal(response)
+            raise self._refusal(method, response)
         return response
+
+    async def _send(
+        self,
+        transport: httpx.AsyncHTTPTransport,
+        method: str,
+        path: str,
+        timeout: float | None = _PATIENCE,
+        **options: Any,
+    ) -> httpx.Response:
+        """With no httpx client, which would log every request into the host program's log."""
+        import httpx
+
+        limits = {"timeout": httpx.Timeout(timeout, connect=_PATIENCE).as_dict()}
+        request = httpx.Request(method, self.endpoint.base + path, extensions=limits, **options)
+        with self.outages():
+            return await transport.handle_async_request(request)
 
     @contextlib.contextmanager
     def outages(self) -> Iterator[None]:
@@ -126,24 +142,20 @@ class Engine:
             ) from error
 
     async def aclose(self) -> None:
-        client, self._client = self._client, None
-        if client:
-            await client.aclose()
+        transport, self._transport = self._transport, None
+        if transport:
+            await transport.aclose()
 
-    async def _connect(self) -> httpx.AsyncClient:
+    async def _connect(self) -> httpx.AsyncHTTPTransport:
         async with self._connecting:
-            if self._client:
-                return self._client
-            client = await anyio.to_thread.run_sync(_make_client, self.endpoint)
-            try:
-                with self.outages():
-                    self._agree_on_version(await client.get("/_ping"))
-            except BaseException:
+            if not self._transport:
+                transport = await anyio.to_thread.run_sync(_make_transport, self.endpoint)
+                pong = await self._send(transport, "GET", "/_ping")
                 with anyio.CancelScope(shield=True):
-                    await client.aclose()
-                raise
-            self._client = client
-            return client
+                    await pong.aclose()
+                self._agree_on_version(pong)
+                self._transport = transport
+            return self._transport
 
     def _agree_on_version(self, pong: httpx.Response) -> None:
         try:
@@ -157,8 +169,8 @@ class Engine:
         self.version = min((major, minor), _NEWEST_API)
         self.is_podman = "Libpod-Api-Version" in pong.headers
 
-    def _refusal(self, response: httpx.Response) -> ProviderUnavailable:
-        if response.request.method == "HEAD":
+    def _refusal(self, method: str, response: httpx.Response) -> ProviderUnavailable:
+        if method == "HEAD":
             return EngineError(response.reason_phrase, response.status_code)
         try:
             message = str(response.json()["message"]).strip()
@@ -183,20 +195,12 @@ def filters(**wanted: list[str]) -> dict[str, str]:
     return {"filters": json.dumps(wanted)}
 
 
-def _make_client(endpoint: Endpoint) -> httpx.AsyncClient:
+def _make_transport(endpoint: Endpoint) -> httpx.AsyncHTTPTransport:
     import httpx
 
-    if endpoint.socket:
-        base = "http://engine"
-    else:
-        base = endpoint.url.replace("tcp", "https" if endpoint.certificates else "http", 1)
-    transport = httpx.AsyncHTTPTransport(
-        uds=endpoint.socket,
-        verify=_tls(endpoint),
-        # Each running command holds a connection.
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=16),
-    )
-    return httpx.AsyncClient(transport=transport, base_url=base, timeout=_PATIENCE, trust_env=False)
+    # Each running command holds a connection.
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=16)
+    return httpx.AsyncHTTPTransport(uds=endpoint.socket, verify=_tls(endpoint), limits=limits)
 
 
 def _tls(endpoint: Endpoint) -> ssl.SSLContext:

@@ -6,6 +6,7 @@ from sandlease.contract import Ref
 
 KEY = "sandlease.key"
 LEDGER = "sandlease.ledger"
+ISOLATION = "sandlease.isolation"
 IMAGE_USER = "sandlease.image-user"
 
 PREFIX = "sandlease-"

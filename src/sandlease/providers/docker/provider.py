@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator
 from functools import cached_property
 from pathlib import Path
 
+import anyio
 from anyio.abc import ByteStream
 from anyio.to_thread import run_sync
 from msgspec import structs
@@ -94,7 +95,12 @@ class DockerProvider(Provider):
         await boot.furnish(container, spec)
         if spec.network != "none" and not self._is_unfiltered(spec.network):
             await self._networks.set_rules(container, spec.network)
-        return Created(workdir=config["WorkingDir"], native=native, isolation=spec.isolation)
+        return Created(
+            workdir=config["WorkingDir"],
+            native=native,
+            isolation=spec.isolation,
+            command=blueprint.command_of(image),
+        )
 
     async def restart(self, request: Request) -> None:
         container = await self._container(request.ref)
@@ -119,7 +125,7 @@ class DockerProvider(Provider):
             with contextlib.suppress(SandboxGone):
                 state = await container.state()
                 if ref.key in self._events.out_of_memory and container.status == "running":
-                    with contextlib.suppress(SandleaseError):
+                    with contextlib.suppress(SandleaseError), anyio.move_on_after(10):
                         self._events.out_of_memory.remove(ref.key)
                         return State("running", faults=await container.shell.memory_faults())
                 return state
@@ -162,9 +168,12 @@ class DockerProvider(Provider):
         attached = (container.details["NetworkSettings"].get("Networks") or {}).keys() - {"none"}
         if attached and network == "public":
             return
+        call, body = container.engine.call, {"Container": container.id}
         for name in attached:
-            body = {"Container": container.id, "Force": True}
-            await container.engine.call("POST", f"/networks/{name}/disconnect", json=body)
+            await call("POST", f"/networks/{name}/disconnect", json=body | {"Force": True})
+        if attached and not container.engine.is_podman:
+            # At its next start, Docker would give a container with no network its first one back.
+            await call("POST", "/networks/none/connect", json=body)
         await self._networks.set_rules(container, network)
 
     async def network_refusals(self, ref: Ref) -> list[NetworkRefusal]:

@@ -13,9 +13,10 @@ import anyio
 from anyio.to_thread import run_sync
 
 from sandlease.contract import Ref
-from sandlease.errors import InUse, InvalidArgument, SnapshotNotFound
+from sandlease.errors import InUse, InvalidArgument, SnapshotNotFound, Unsupported
 from sandlease.images.reference import parse_reference
 from sandlease.providers.docker import names
+from sandlease.providers.docker.blueprint import GVISOR_KEEPS_FILES
 from sandlease.providers.docker.container import Container
 from sandlease.providers.docker.engine import Engine, EngineError, Json
 
@@ -41,6 +42,10 @@ class Snapshots:
         )
 
     async def take(self, container: Container, snapshot: Ref) -> str:
+        if container.on_gvisor:
+            raise Unsupported(
+                f"{GVISOR_KEEPS_FILES}, so it has no snapshots: download them instead"
+            )
         base = await self._engine.call("GET", f"/images/{container.details['Image']}/json")
         config = base.get("Config") or {}
         # The image gets back what our init replaced, so that `docker run` treats it as its base.
