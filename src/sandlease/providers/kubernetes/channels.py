@@ -18,20 +18,26 @@ class Channels:
     ) -> None:
         """`pod_dies` waits that many seconds at most for the pod's death."""
         self._socket = socket
+        self._starved = False
         self._keeper = asyncio.create_task(self._keep(pod_dies), context=contextvars.Context())
 
     async def receive(self) -> tuple[int, bytes] | None:
         """The next stream's number and bytes, or None at the end."""
-        while (message := await self._socket.receive()).type is aiohttp.WSMsgType.BINARY:
-            if len(message.data) > 1:
-                return message.data[0], message.data[1:]
-        return None
+        self._starved = True
+        try:
+            while (message := await self._socket.receive()).type is aiohttp.WSMsgType.BINARY:
+                if len(message.data) > 1:
+                    return message.data[0], message.data[1:]
+            return None
+        finally:
+            self._starved = False
 
     async def send(self, channel: int, data: bytes) -> None:
         try:
             for start in range(0, len(data), _MESSAGE_BYTES):
                 piece = data[start : start + _MESSAGE_BYTES]
                 await self._socket.send_bytes(bytes([channel]) + piece)
+                await anyio.lowlevel.checkpoint()  # Or a broken connection would go unnoticed.
         except (aiohttp.ClientError, OSError) as error:
             raise BrokenPipeError("the connection to the pod has closed") from error
 
@@ -46,10 +52,12 @@ class Channels:
 
     async def _keep(self, pod_dies: Callable[[float], Awaitable[bool]]) -> None:
         """Keep proxies from closing a quiet connection, and end one whose node has vanished."""
-        await anyio.sleep(_KEEPALIVE_SECONDS)
-        while not self._socket.closed and not await pod_dies(1):
-            # Not a ping, whose answer would be late whenever a slow reader holds up the stream.
-            with anyio.move_on_after(1), contextlib.suppress(aiohttp.ClientError, OSError):
-                await self._socket.send_bytes(b"")
+        while not self._socket.closed:
             await anyio.sleep(_KEEPALIVE_SECONDS)
-        await self._hang_up()
+            if self._starved and await pod_dies(1):
+                await self._hang_up()
+            # With output still unread, the peer may have closed, and a write would make it drop
+            # that output. Nor is this a ping, whose answer would queue behind unread input.
+            if self._starved:
+                with anyio.move_on_after(1), contextlib.suppress(aiohttp.ClientError, OSError):
+                    await self._socket.send_bytes(b"")

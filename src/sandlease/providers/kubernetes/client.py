@@ -246,8 +246,10 @@ class Client:
         try:
             yield
         except (aiohttp.ClientError, OSError) as error:
+            cause = error.__cause__ if isinstance(error, aiohttp.ClientConnectorError) else error
+            why = "it timed out" if isinstance(error, TimeoutError) else str(cause or "")
             raise ProviderUnavailable(
-                f"can't reach the cluster at {self.server}: {str(error) or 'it timed out'}"
+                f"can't reach the cluster at {self.server}: {why or 'the connection broke'}"
             ) from error
         except msgspec.DecodeError as error:
             raise ProviderUnavailable(

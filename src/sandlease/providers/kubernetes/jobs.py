@@ -28,7 +28,7 @@ from sandlease.providers.kubernetes.objects import (
 from sandlease.providers.kubernetes.settings import Settings
 
 _SLOW_START_SECONDS = 2.0
-_REMOVAL_SECONDS = 20.0
+_REMOVAL_SECONDS = 45.0
 
 
 def _of_ledger(ledger: str) -> Query:
@@ -116,14 +116,7 @@ class Jobs:
                 await self.client.patch(Job, ref.key, manifests.STOP)
         await self.client.delete(Secret, query=_of_sandbox(ref))
         await self.client.delete(Pod, query=_of_sandbox(ref))
-        if pod := await self._pod(ref):
-            mirror = self._pods(ref)
-            await self._wait(ref, lambda: not mirror.present(ref.key), _REMOVAL_SECONDS)
-            if await self._pod(ref):
-                raise ProviderUnavailable(
-                    f"the node {pod.spec.node_name} hasn't confirmed that the pod "
-                    f"{pod.metadata.name} has stopped. If that node is gone for good, delete it"
-                )
+        await self._wait_until_pod_is_gone(ref)
         if job:
             await self.client.delete(Job, ref.key)
         await self.client.delete(NetworkPolicy, query=_of_sandbox(ref))
@@ -196,6 +189,17 @@ class Jobs:
                 news.clear()
             return True
         return False
+
+    async def _wait_until_pod_is_gone(self, ref: Ref) -> None:
+        mirror, give_up_at = self._pods(ref), anyio.current_time() + _REMOVAL_SECONDS
+        while pod := await self._pod(ref):
+            if anyio.current_time() > give_up_at:
+                raise ProviderUnavailable(
+                    f"the node {pod.spec.node_name} hasn't confirmed that the pod "
+                    f"{pod.metadata.name} has stopped. If that node is gone for good, delete it"
+                )
+            await anyio.sleep(0.1)  # The watch may not even have seen the pod yet.
+            await self._wait(ref, lambda: not mirror.present(ref.key), 5)
 
     async def _wait_until_running(self, request: Request) -> Pod:
         key, pods, news = request.ref.key, self._pods(request.ref), asyncio.Event()

@@ -79,7 +79,7 @@ def find_target(kubeconfig: str | None, context: str | None, namespace: str | No
     if found := [path for path in paths if path.is_file()]:
         target = _from_files(found, context)
     elif kubeconfig or context:
-        raise InvalidSettings(f"the kubeconfig {listed} doesn't exist")
+        raise Unsupported(f"the kubeconfig {listed} doesn't exist")
     elif "KUBERNETES_SERVICE_HOST" in os.environ and (SERVICE_ACCOUNT / "token").is_file():
         target = _from_service_account()
     else:

@@ -80,6 +80,7 @@ class KubernetesProvider(Settings):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._opened: Jobs | None = None
         self._opening = asyncio.Lock()
 

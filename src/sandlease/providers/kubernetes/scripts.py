@@ -119,13 +119,22 @@ show usage_nsec cpuacct/cpuacct.usage || while read -r line; do echo "$line"; do
 """
 
 
-def launcher(command: Command) -> list[str]:
-    """The argv that greets, reads `variables(command)` from stdin and becomes the command."""
+def launcher(command: Command, farewell: str) -> list[str]:
+    """The argv that greets, reads `variables(command)` from stdin and runs the command.
+
+    After a command with input, it prints `farewell` on stderr and waits for stdin to be closed.
+    """
     script = _GREET + (_READ_VARIABLES if command.env else "")
     if terminal := command.terminal:
         size = f"rows {terminal.rows:d} cols {terminal.columns:d}"
         script = f'{_RAW_TERMINAL}{script}terminal "$SANDLEASE_MODES"; terminal {size}\n'
-    script += 'exec "$@"' if command.stdin or terminal else 'exec "$@" </dev/null'
+        script += 'exec "$@"'
+    elif command.stdin:
+        # An exec that ends with input unread has its connection reset, and loses its last output.
+        drain = f"{HELPER_ENVIRONMENT}; cat >/dev/null"
+        script += f'"$@"; code=$?; printf {farewell} >&2; {drain}; exit $code'
+    else:
+        script += 'exec "$@" </dev/null'
     argv = [SH, "-c", script, "sh", *command.argv]
     return [SH, "-c", _BECOME, "sh", command.user, *argv] if command.user else argv
 

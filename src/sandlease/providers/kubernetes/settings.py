@@ -5,7 +5,7 @@ from dataclasses import field
 from typing import Literal, get_args
 
 from sandlease.contract import Provider
-from sandlease.errors import InvalidSettings, Unsupported
+from sandlease.errors import InvalidArgument, InvalidSettings, Unsupported
 from sandlease.model.spec import Isolation
 from sandlease.model.units import parse_size
 
@@ -42,20 +42,12 @@ class Settings(Provider):
     rolling_deadline: float | None = 600.0
     settling_time: float = 10.0
 
-    @property
-    def drive_bytes(self) -> int:
-        return parse_size(self.drive_size, "the kubernetes provider's drive_size")
-
-    @property
-    def pod_ids(self) -> tuple[int, int] | None:
-        if self.run_as is None:
-            return None
-        if not (ids := re.fullmatch(r"([1-9][0-9]{0,9})(?::([0-9]{1,10}))?", self.run_as.strip())):
-            raise InvalidSettings(
-                "the kubernetes provider's run_as must be numeric and not root, "
-                f"such as '1000:1000', not {self.run_as!r:.80}"
-            )
-        return int(ids[1]), int(ids[2] or ids[1])
+    def __post_init__(self) -> None:
+        self.pod_ids = None if self.run_as is None else _parse_ids(self.run_as)
+        try:
+            self.drive_bytes = parse_size(self.drive_size, "the kubernetes provider's drive_size")
+        except InvalidArgument as error:
+            raise InvalidSettings(str(error)) from None
 
     def runtime_for(self, least: Isolation) -> tuple[Isolation, str | None]:
         """The weakest level on offer that is strong enough, and its RuntimeClass."""
@@ -66,3 +58,12 @@ class Settings(Provider):
             f"isolation={least!r} needs a RuntimeClass. Name the cluster's in the provider's "
             f'settings: runtime_classes = {{ {least} = "NAME" }}'
         )
+
+
+def _parse_ids(text: str) -> tuple[int, int]:
+    if not (ids := re.fullmatch(r"([1-9][0-9]{0,9})(?::([0-9]{1,10}))?", text.strip())):
+        raise InvalidSettings(
+            "the kubernetes provider's run_as must be numeric and not root, "
+            f"such as '1000:1000', not {text!r:.80}"
+        )
+    return int(ids[1]), int(ids[2] or ids[1])
