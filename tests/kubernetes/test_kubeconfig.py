@@ -93,8 +93,14 @@ def test_no_kubeconfig_is_an_error_with_advice(path):
     path.unlink()
     with pytest.raises(Unsupported, match="Set KUBECONFIG"):
         scope()
-    with pytest.raises(InvalidSettings, match="doesn't exist"):
+    with pytest.raises(Unsupported, match="doesn't exist"):
         scope(kubeconfig=str(path))
+
+
+@pytest.mark.parametrize("wrong", [{"run_as": "app"}, {"run_as": "0:0"}, {"drive_size": "big"}])
+def test_a_wrong_setting_is_refused_at_once(wrong):
+    with pytest.raises(InvalidSettings, match=next(iter(wrong))):
+        KubernetesProvider(**wrong)
 
 
 def test_importing_the_provider_loads_no_client():

@@ -87,6 +87,11 @@ def _flags(**options):
     return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
 
 
+def wait_gently(condition, what, timeout=120):
+    """Each look costs the API server a handshake, so look less often than `wait_until` does."""
+    return wait_until(lambda: condition() or time.sleep(0.2), what, timeout)
+
+
 def pod_name(box):
     return box.run(["hostname"], check=True).stdout.strip()
 
@@ -218,7 +223,7 @@ class Cluster:
         apply = ["apply", "--validate=false", "-n", name, "-f", RBAC_MANIFEST]
         options = _flags(kubeconfig=self.admin_kubeconfig, cache_dir=self.folder / "kubectl")
         subprocess.run([_PROGRAMS / "kubectl", *options, *apply], check=True, capture_output=True)
-        wait_until(lambda: len(self.list("serviceaccounts", name)) == 2, "the default account", 120)
+        wait_gently(lambda: len(self.list("serviceaccounts", name)) == 2, "the default account")
         request = {"spec": {"expirationSeconds": 86400}}
         token = self.call("POST", "serviceaccounts/sandlease/token", request, name)
         user = {"token": token["status"]["token"]}
@@ -252,6 +257,14 @@ class Cluster:
         """What the role's accounts have asked so far, from the API server's audit log."""
         lines = (self.folder / "audit.log").read_text().split("\n")[:-1]
         return [json.loads(line) for line in lines]
+
+    @contextlib.contextmanager
+    def serving(self, node, server):
+        """Enter a server's context, so that it listens on that node's loopback."""
+        with contextlib.ExitStack() as stack:
+            with self.nodes[node].network():
+                entered = stack.enter_context(server)
+            yield entered
 
     @contextlib.contextmanager
     def kubelet_stopped(self, name):
@@ -454,6 +467,6 @@ class Cluster:
 
     def _wait(self, condition, what, node, daemon):
         try:
-            wait_until(lambda: condition() or time.sleep(0.2), what, 240)
+            wait_gently(condition, what, 240)
         except AssertionError as error:
             raise AssertionError(f"{error}\n{node.log(daemon)}") from None
