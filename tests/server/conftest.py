@@ -1,7 +1,9 @@
+import contextlib
 import secrets
 
 import pytest
 
+from tests.server.calls import listed, ok
 from tests.support.server import Server
 
 
@@ -15,12 +17,36 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture
-def new_token(server):
-    """Makes tokens that own nothing yet."""
-    return lambda **options: server.tokens.create(f"t{secrets.token_hex(4)}", **options)
+def connect(server):
+    """Makes clients with new tokens, which own nothing before the test and nothing after it."""
+    clients = []
+
+    def connect(**options):
+        clients.append(server.client(server.tokens.create(f"t{secrets.token_hex(4)}", **options)))
+        return clients[-1]
+
+    yield connect
+    for client in clients:
+        with contextlib.closing(client):
+            about = client.get("/v1/server").json()
+            if about.get("admin") is False:
+                for pool in listed(client, "pools"):
+                    client.delete(f"/v1/pools/{pool['name']}", params={"force": True})
+                for sandbox in listed(client):
+                    ok(client.delete(f"/v1/sandboxes/{sandbox['id']}"))
 
 
 @pytest.fixture
-def api(server, new_token):
-    with server.client(new_token()) as client:
-        yield client
+def api(connect):
+    return connect()
+
+
+@pytest.fixture
+def other(connect):
+    return connect()
+
+
+@pytest.fixture(scope="session")
+def remote(server):
+    """One provider for most tests, since each costs a warden."""
+    return server.provider()

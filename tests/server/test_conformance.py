@@ -9,9 +9,9 @@ from tests.support.requirements import require
 class TestRemoteOverLocal(ProviderConformance):
     @pytest.fixture(scope="class")
     @classmethod
-    def provider(cls, server):
+    def provider(cls, server, remote):
         cls.server_home = server.home
-        return server.provider()
+        return remote
 
     @pytest.fixture(autouse=True)
     def _within_this_accounts_rights(self, request, has_several_users):  # noqa: F811

@@ -75,9 +75,11 @@ class Server:
         self.process.stdout.close()
         return self.process.wait(60)
 
-    def client(self, token=None):
+    def client(self, token=None, **options):
         headers = {"Authorization": f"Bearer {token or self.token}"}
-        return httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+        return httpx.Client(
+            base_url=self.url, headers=headers, timeout=120, trust_env=False, **options
+        )
 
     def provider(self, token=None, **settings):
         return RemoteProvider(url=self.url, token=token or self.token, **settings)

@@ -1,6 +1,7 @@
 """Response bodies, beside the records of `sandlease.model`. Clients ignore unknown fields."""
 
 from datetime import datetime
+from typing import Any
 
 from msgspec import Struct
 
@@ -32,6 +33,14 @@ class Sandbox(Struct, frozen=True, kw_only=True):
     end_reason: EndReason | None
     error_count: int
     errors: list[ErrorRecord]
+
+
+class MadeSandbox(Sandbox, frozen=True, kw_only=True):
+    """The answer to a create or a claim."""
+
+    options: dict[str, Any]
+    """What it was made with, less `env` and `setup`. A claimer knows that no other way."""
+    image_command: list[str]
 
 
 class Count(Struct, frozen=True):

@@ -95,8 +95,12 @@ class RemoteFiles(Files):
 
     async def read(self, path: str) -> AsyncGenerator[bytes]:
         with await self._open("GET", "/content", path) as answer:
-            while chunk := await answer.chunk():
-                yield chunk
+            try:
+                while chunk := await answer.chunk():
+                    yield chunk
+            except ProviderUnavailable as error:
+                # Plain bytes can't say why they broke off, and this has the core find out.
+                raise SandboxGone(str(error)) from error
 
     async def write(self, path: str, chunks: AsyncIterable[bytes], mode: int | None) -> None:
         await self._call("PUT", "/content", path, {"mode": mode}, body=await _gathered(chunks))

@@ -57,8 +57,6 @@ class Link(asyncio.Protocol):
     def recycle(self) -> bool:
         """Ready it for another request, if this one is over in both directions."""
         try:
-            if self._http.their_state is h11.SEND_BODY:
-                self._http.next_event()
             self._http.start_next_cycle()
         except h11.ProtocolError:
             return False

@@ -14,7 +14,9 @@ from typing import Any, TypeVar
 from urllib.parse import SplitResult, urlsplit
 
 import anyio
+import msgspec
 from anyio.abc import ByteStream
+from msgspec import structs
 
 from sandlease.contract import (
     Capability,
@@ -28,6 +30,7 @@ from sandlease.contract import (
     Provider,
     Ref,
     Request,
+    Spec,
     State,
     secret,
 )
@@ -47,7 +50,7 @@ from sandlease.providers.remote.catalog import RemoteCatalog, name_of, options_o
 from sandlease.providers.remote.client import QUICK, Client, missing_is_gone
 from sandlease.providers.remote.guest import RemoteFiles, RemoteProcess, Tunnel, fault_of
 from sandlease.wire import requests
-from sandlease.wire.answers import PreparedImage, Sandbox, Server
+from sandlease.wire.answers import MadeSandbox, PreparedImage, Sandbox, Server
 
 T = TypeVar("T")
 
@@ -92,19 +95,21 @@ class RemoteProvider(Provider):
             wanted = requests.NewClaim(labels=claim.labels, timeout=claim.timeout, **lease)
         else:
             # The core runs the setup from here, and sends the variables with each command.
-            options = options_of(spec) | {"env": {}, "setup": None, "cache_setup": False}
+            options = options_of(structs.replace(spec, env={}, setup=None, cache_setup=False))
             if request.snapshot:
                 options["snapshot"] = request.snapshot.native
             path, wanted = "/sandboxes", requests.NewSandbox(**options, **lease)
         with _as_one_provider():
             made = await self._client.ask(
-                "POST", path, Sandbox, body=wanted, headers={"Idempotency-Key": name_of(ref)}
+                "POST", path, MadeSandbox, body=wanted, headers={"Idempotency-Key": name_of(ref)}
             )
         return Created(
             workdir=made.workdir or "/",
             native=made.id,
             isolation=spec.isolation,
+            command=tuple(made.image_command),
             expires_at=_deadline(made),
+            spec=msgspec.convert(made.options, Spec) if claim else None,
         )
 
     async def find(self, ledger: str) -> list[Ref]:
@@ -131,6 +136,7 @@ class RemoteProvider(Provider):
             _PHASES[sandbox.status],
             cause=next((fault_of(error) for error in sandbox.errors if error.fatal), None),
             faults=tuple(fault_of(error) for error in sandbox.errors if not error.fatal),
+            instance=sandbox.instance,
         )
 
     async def watch(self, ref: Ref) -> AsyncGenerator[None]:

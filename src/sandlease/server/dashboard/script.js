@@ -183,7 +183,8 @@ function chart(pool, history) {
   const samples = history.map((sample) => ({ ...sample, age: secondsSince(sample.time) }));
   samples.push({ ...pool, age: 0 });
   const minutes = Math.min(10, Math.max(1, Math.ceil(samples[0].age / 60)));
-  const top = Math.max(1, pool.size, ...samples.flatMap((each) => [each.ready, each.claimed]));
+  const peak = Math.max(pool.size, ...samples.flatMap((each) => [each.ready, each.claimed]));
+  const top = 2 * Math.ceil((peak + 1) / 2);
   const x = (sample) => Math.max(0, 100 - (100 * sample.age) / (60 * minutes)).toFixed(2);
   const y = (count) => (100 - (100 * count) / top).toFixed(2);
   const series = (key) => {
@@ -203,8 +204,8 @@ function chart(pool, history) {
       "aria-label": `Ready and claimed members over ${minutes} min`,
     },
     drawing("path", { class: "grid", d: "M0 0H100M0 50H100M0 100H100" }),
-    ...series("ready"),
     ...series("claimed"),
+    ...series("ready"),
   );
   const axis = (direction, ...marks) =>
     element("div", `axis ${direction}`, ...marks.map((mark) => element("span", "", mark)));

@@ -46,6 +46,10 @@ class Space:
             raise InvalidArgument(f"a name on a server has at most {MAX_NAME} characters")
         return self._prefix + name
 
+    def plain(self, name: str) -> str:
+        """From the ledger's name to the caller's."""
+        return name.removeprefix(self._prefix)
+
     def pool_name(self, name: str) -> str:
         return parse_name(name) if is_shared(name) else self.name(name)
 
@@ -61,9 +65,9 @@ class Space:
     def shown(self, info: Info) -> Info:
         """A record with the caller's own names, and none of the server's labels."""
         labels = {key: text for key, text in info.labels.items() if not key.startswith(RESERVED)}
-        changes = {"name": info.name and info.name.removeprefix(self._prefix), "labels": labels}
+        changes = {"name": info.name and self.plain(info.name), "labels": labels}
         if isinstance(info, SandboxInfo) and info.pool:
-            changes["pool"] = info.pool.removeprefix(self._prefix)
+            changes["pool"] = self.plain(info.pool)
         return structs.replace(info, **changes)
 
     def shown_page(self, page: Page[Info]) -> Page[Info]:

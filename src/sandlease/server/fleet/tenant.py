@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from msgspec import structs
 
 from sandlease.api.pool import AsyncPool
@@ -144,6 +145,27 @@ class Tenant:
             spare=info.pool is not None and LEASED not in info.labels,
             expires_in=info.expires_at.timestamp() - time.time() if info.expires_at else None,
             **{key: fields[key] for key in answers.Sandbox.__struct_fields__ if key in fields},
+        )
+
+    def describe_new(self, box: Box) -> answers.MadeSandbox:
+        shown, spec, plain = (
+            self.describe(box.info),
+            box.connection.record.row.spec,
+            self.space.plain,
+        )
+        options = structs.replace(
+            spec,
+            image=Image(name=shown.image) if shown.image else None,
+            snapshot=spec.snapshot and plain(spec.snapshot),
+            labels=shown.labels,
+            drives=tuple(structs.replace(each, drive=plain(each.drive)) for each in spec.drives),
+            mounts=(),
+            ports=(),
+        )
+        return answers.MadeSandbox(
+            **structs.asdict(shown),
+            options=msgspec.to_builtins(options),
+            image_command=list(box.image_command),
         )
 
     async def admit(self, wanted: Options) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -24,6 +25,13 @@ from sandlease.wire.problems import Problem, problem_of
 _MODULES = (processes, sandboxes, files, ports, pools, storage, system)
 
 
+class _DirectRoute(APIRoute):
+    """Our endpoints check their own arguments, so FastAPI's dependency solver can be skipped."""
+
+    def get_route_handler(self) -> Callable[[Request], Any]:
+        return self.endpoint
+
+
 def create_api(fleet: Fleet) -> ASGIApp:
     api = FastAPI(
         title="Sandlease",
@@ -32,6 +40,7 @@ def create_api(fleet: Fleet) -> ASGIApp:
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_such_route},
     )
+    api.router.route_class = _DirectRoute
     schemas = Schemas()
     for route in (route for module in _MODULES for route in module.routes):
         api.add_api_route(
@@ -48,8 +57,8 @@ def create_api(fleet: Fleet) -> ASGIApp:
         )
 
     @api.get("/health", operation_id="check_health", tags=["server"], status_code=200)
-    async def check_health() -> dict[str, str]:
-        return {"status": "ok"}
+    async def check_health(request: Request) -> Response:
+        return JSONResponse({"status": "ok"})
 
     @functools.cache
     def document() -> dict[str, Any]:

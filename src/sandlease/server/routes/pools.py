@@ -6,7 +6,7 @@ from msgspec import field, structs
 
 from sandlease.model.records import Page, PoolInfo
 from sandlease.server.routes.routing import Call, Paging, Routes
-from sandlease.wire.answers import PoolSample, Sandbox
+from sandlease.wire.answers import MadeSandbox, PoolSample
 from sandlease.wire.requests import Body, NewClaim, PoolSettings
 
 routes = Routes("pools", "/v1/pools")
@@ -50,7 +50,6 @@ async def delete_pool(call: Call, pool: str, query: Force) -> None:
 
 
 @routes.on("POST", "/{pool}/claims", status=201, idempotent=True)
-async def claim_member(call: Call, pool: str, body: NewClaim) -> Sandbox:
+async def claim_member(call: Call, pool: str, body: NewClaim) -> MadeSandbox:
     """Waits in line for a never-used member. Destroying that sandbox releases the claim."""
-    box = await call.tenant.claim(pool, body, call.idempotency_key)
-    return call.tenant.describe(box.info)
+    return call.tenant.describe_new(await call.tenant.claim(pool, body, call.idempotency_key))

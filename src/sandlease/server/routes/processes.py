@@ -89,7 +89,7 @@ async def start_process(call: Call, sandbox: str, body: NewProcess) -> Stream:
             async with running.killing:
                 latest = {error.code: error for error in box.errors}
                 errors = [latest[fault.code] for fault in ending.faults if fault.code in latest]
-        await stream.emit(Exited(ending.code, timed_out, errors))
+            await stream.emit(Exited(ending.code, timed_out, errors), last=True)
 
     return Stream(call, codec.EVENTS, produce, linger=_LINGER + (body.timeout or 0))
 

@@ -8,7 +8,7 @@ from msgspec import Meta, field, structs
 from sandlease.errors import AccessDenied, NotReady, SandboxGone
 from sandlease.model.records import ErrorRecord, Metrics, NetworkRefusal, Page, Status
 from sandlease.server.routes.routing import Call, Paging, Routes
-from sandlease.wire.answers import Sandbox
+from sandlease.wire.answers import MadeSandbox, Sandbox
 from sandlease.wire.requests import Body, NetworkChange, NewSandbox, Renewal
 
 routes = Routes("sandboxes", "/v1/sandboxes")
@@ -25,10 +25,9 @@ class Freshness(Body, frozen=True, kw_only=True):
 
 
 @routes.on("POST", "", status=201, idempotent=True)
-async def create_sandbox(call: Call, body: NewSandbox) -> Sandbox:
+async def create_sandbox(call: Call, body: NewSandbox) -> MadeSandbox:
     """Answers once the sandbox runs and its setup has succeeded."""
-    box = await call.tenant.create(body, call.idempotency_key)
-    return call.tenant.describe(box.info)
+    return call.tenant.describe_new(await call.tenant.create(body, call.idempotency_key))
 
 
 @routes.on("GET", "")

@@ -53,17 +53,19 @@ class Stream(Response):
             if not self._has_begun:
                 await refusal(self.status_code, problem)(scope, receive, send)
             elif self._media_type == codec.EVENTS:
-                await self._write(codec.encode(Failed(problem)) + b"\n", last=True)
+                await self.emit(Failed(problem), last=True)
             # Plain bytes have no room for an error. Their missing end tells the reader.
 
     async def write(self, data: bytes) -> None:
         await self._write(data, last=False)
 
-    async def emit(self, event: Event) -> None:
-        if self._is_heard:
-            await self._write(codec.encode(event) + b"\n", last=False)
+    async def emit(self, event: Event, last: bool = False) -> None:
+        await self._write(codec.encode(event) + b"\n", last)
 
     async def _write(self, data: bytes, last: bool) -> None:
+        if not self._is_heard:
+            return
+        self._is_heard = not last
         if not self._has_begun:
             self._has_begun = True
             # The second header keeps nginx from holding output back.
