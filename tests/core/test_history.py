@@ -75,3 +75,15 @@ def test_a_pause_holds_for_every_handle_and_keeps_the_lease(vendor):
     box.pause()
     box.renew(0.1)
     wait_until(lambda: not vendor.inventory(), "the expiry")
+
+
+def test_the_history_is_bounded_and_keeps_the_latest(vendor):
+    box = Sandbox.create()
+    [key] = vendor.inventory()
+    for count in (50, 100, 150):
+        vendor.change(key, faults=[f"fault {number}" for number in range(count)])
+        box.refresh()
+    kill(vendor)
+    box.refresh()
+    assert [error.message for error in box.errors[-2:]] == ["fault 149", "the test killed it"]
+    assert (len(box.errors), sum(error.fatal for error in box.errors)) == (100, 1)

@@ -1,8 +1,12 @@
 """Listings, and what the ledger keeps and forgets."""
 
+import contextlib
+import sqlite3
+from pathlib import Path
+
 import pytest
 
-from sandlease import InvalidArgument, Sandbox, SandboxNotFound
+from sandlease import Drive, DriveRule, InvalidArgument, Pool, Sandbox, SandboxNotFound, Snapshot
 from tests.support.machine import Program, gc_after, wardens
 from tests.support.waiting import wait_until
 
@@ -56,3 +60,28 @@ def test_deleted_records_are_pruned_after_a_week(home):
         assert bool(list(Sandbox.list(status="deleted"))) == kept
     with pytest.raises(SandboxNotFound):
         Sandbox.get(box.id)
+
+
+@pytest.mark.parametrize(
+    "dump", sorted(Path(__file__).parent.glob("formats/ledger-*.sql")), ids=lambda path: path.name
+)
+def test_every_released_ledger_opens_whole(tmp_path, monkeypatch, dump):
+    path = tmp_path / "ledger.db"
+    with contextlib.closing(sqlite3.connect(path)) as db, db:
+        db.executescript(dump.read_text())
+        place = ("", str(path), str(path.stat().st_ino))
+        db.execute("INSERT INTO identity VALUES ('0123456789ab', ?, ?, ?)", place)
+    monkeypatch.setenv("SANDLEASE_HOME", str(tmp_path))
+
+    [broken] = Sandbox.list(status="deleted", labels={"run": "7"})
+    [error] = Sandbox.get(broken.id).errors
+    assert (error.code, error.fatal, error.message) == (
+        "SETUP_FAILED",
+        True,
+        "setup exited with 3: why",
+    )
+    dev = Sandbox.get("dev")
+    assert (dev.status, dev.persistent, dev.network) == ("running", True, ("example.com:443",))
+    assert Snapshot.get("base").labels == {"v": "1"}
+    assert Drive.get("data").info.rules == [DriveRule(labels={"team": "x"}, subpath="out")]
+    assert Pool.get("ci").info.max_size == 4

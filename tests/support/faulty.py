@@ -166,7 +166,8 @@ class FaultyProvider(Provider):
         if box is None or box["ledger"] != ref.ledger:
             return None
         cause = Fault("VM_EXITED", "the test killed it") if box["phase"] == "dead" else None
-        return State(box["phase"], cause)
+        faults = tuple(Fault("DISK_FULL", text, id=text) for text in box.get("faults", ()))
+        return State(box["phase"], cause, faults)
 
     async def destroy(self, ref):
         fault = await self._call("destroy", ref.key)

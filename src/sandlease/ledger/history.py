@@ -31,7 +31,8 @@ _ERRORS = Table("errors", _Entry)
 
 def add(db: Db, sandbox_id: str, faults: Iterable[Fault], fatal: bool = False) -> None:
     """Record faults, each id once. Only the first fatal one counts as fatal."""
-    for fault in faults:
+    # A provider reports its whole list each time. What was evicted must not come back as new.
+    for fault in list(faults)[-MAX_ENTRIES // 2 :]:
         lease = LEASES.first(db, "id = ?", sandbox_id)
         if lease is None:
             return
