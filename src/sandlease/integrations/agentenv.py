@@ -182,4 +182,4 @@ def _download(artifact: DockerImageArtifact, folder: Path) -> Image:
         with tarfile.open(fetch(artifact.build_context_object_url)) as context:
             context.extractall(folder / "context", filter="data")
         return Image.from_context(folder / "context", dockerfile=artifact.dockerfile_path)
-    return Image.from_registry(artifact.pull_ref)
+    return Image.from_registry(artifact.pinned_name)

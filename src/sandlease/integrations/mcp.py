@@ -94,12 +94,14 @@ class _Tools:
     ) -> Read:
         """Read up to 64 KiB of a file in the sandbox. Use base64 for one that isn't text."""
         data, skip = b"", offset
-        async with self._using(_FILE_TIMEOUT) as box:
-            async with contextlib.aclosing(box.files.stream(path)) as chunks:
-                async for chunk in chunks:
-                    data, skip = data + chunk[skip:], max(0, skip - len(chunk))
-                    if len(data) > _MAX_BYTES:
-                        break
+        async with (
+            self._using(_FILE_TIMEOUT) as box,
+            contextlib.aclosing(box.files.stream(path)) as chunks,
+        ):
+            async for chunk in chunks:
+                data, skip = data + chunk[skip:], max(0, skip - len(chunk))
+                if len(data) > _MAX_BYTES:
+                    break
         page, is_last = data[:_MAX_BYTES], len(data) <= _MAX_BYTES
         if encoding == "base64":
             content, used = base64.b64encode(page).decode(), len(page)

@@ -18,7 +18,7 @@ from pydantic import BaseModel, Field, JsonValue
 from sandlease import Image, InvalidArgument, Unsupported
 
 _TRANSLATED = {"image", "build", "working_dir", "user", "environment", "network_mode", "command"}
-_LIMITS = {"cpus": "cpus", "mem_limit": "memory", "pids_limit": "pids"}
+_LIMITS = {"cpus", "mem_limit", "pids_limit"}
 # These only tune how Docker keeps a container up.
 _WITHOUT_EFFECT = {"init", "tty", "stdin_open", "stop_grace_period", "pull_policy", "x_default"}
 _IDLES = re.compile(r"(\S*/)?(tail -f /dev/null|sleep infinity)")
@@ -63,8 +63,12 @@ def _from_compose(config: ComposeConfig, folder: Path) -> dict[str, Any]:
             f"Sandlease can't honour the Compose service's {', '.join(refused)}: "
             "take that out, or describe the sandbox with a SandleaseConfig"
         )
-    limits = {option: getattr(service, key) for key, option in _LIMITS.items()}
-    return limits | {
+    pids = int(service.pids_limit or -1)
+    return {
+        "cpus": service.cpus,
+        # To Compose, "1gb" is as binary as "1g".
+        "memory": service.mem_limit and service.mem_limit.lower().removesuffix("b"),
+        "pids": pids if pids > 0 else None,
         "image": _image(service, folder),
         "workdir": service.working_dir,
         "user": service.user,
@@ -75,7 +79,7 @@ def _from_compose(config: ComposeConfig, folder: Path) -> dict[str, Any]:
 
 def _untranslatable(service: ComposeService) -> list[str]:
     given = service.model_dump(exclude_none=True, exclude=set(service.extensions))
-    refused = sorted(given.keys() - _TRANSLATED - _LIMITS.keys() - _WITHOUT_EFFECT)
+    refused = sorted(given.keys() - _TRANSLATED - _LIMITS - _WITHOUT_EFFECT)
     command = service.command
     if command and not _IDLES.fullmatch(
         command if isinstance(command, str) else shlex.join(command)
