@@ -9,13 +9,23 @@ from sandlease.contract.process import Exit, Process
 from sandlease.contract.shell.helpers import Start, helper
 from sandlease.errors import Unsupported
 
-# Each relay prints one byte once it is connected, and ends when the server has closed.
+# Each relay prints one byte once it is connected, and ends when the server has closed. Perl's
+# selects first, since under an older gVisor a plain read of a socket doesn't wait.
 _PERL = r"""
 use Socket;
 socket(S, AF_INET, SOCK_STREAM, 0) && connect(S, pack_sockaddr_in($ARGV[0], INADDR_LOOPBACK))
     or socket(S, AF_INET6, SOCK_STREAM, 0)
     && connect(S, Socket::pack_sockaddr_in6($ARGV[0], Socket::IN6ADDR_LOOPBACK())) or exit 1;
-sub copy { my ($from, $to) = @_; select $to; $| = 1; print or last while sysread $from, $_, 65536 }
+sub only { my $set = ""; vec($set, fileno $_[0], 1) = 1; $set }
+sub copy {
+    my ($from, $to) = @_;
+    while (select($ready = only($from), undef, undef, undef) && sysread $from, $_, 65536) {
+        while (length) {
+            select undef, $ready = only($to), undef, undef;
+            substr $_, 0, syswrite($to, $_) // (return), "";
+        }
+    }
+}
 syswrite STDOUT, "+";
 defined(my $sender = fork) or exit 1;
 if ($sender) { copy(*S, *STDOUT); kill 9, $sender } else { copy(*STDIN, *S); shutdown S, 1 }

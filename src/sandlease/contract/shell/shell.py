@@ -18,6 +18,8 @@ from sandlease.contract.values import Fault
 from sandlease.errors import ProviderUnavailable
 from sandlease.model.records import Result
 
+_DONE = "sandlease-done"
+
 
 @dataclass(frozen=True)
 class Shell:
@@ -71,7 +73,8 @@ class Shell:
 
     async def _control(self, script: str, *arguments: str, user: str | None) -> bool:
         """Run builtins in one bare process, and return whether they ran."""
-        command = Command(argv=(scripts.SH, "-c", script, "sh", *arguments), cwd="/", user=user)
+        argv = (scripts.SH, "-c", f"{script}\necho {_DONE}", "sh", *arguments)
+        command = Command(argv=argv, cwd="/", user=user)
         if not (self.last_resort and arguments):
             return await self._succeeds(command)
         with contextlib.suppress(ProviderUnavailable):
@@ -81,7 +84,11 @@ class Shell:
         return True
 
     async def _succeeds(self, command: Command) -> bool:
+        """An engine's own word of the exit is slower, and can queue behind another exec's."""
+        said = b""
         async with contextlib.aclosing(await self.open_exec(command)) as raw:
             while not isinstance(event := await raw.receive(), Exit):
-                pass
-            return event.code == 0
+                said = said[-len(_DONE) :] + event.data
+                if _DONE.encode() in said:
+                    return True
+        return False

@@ -73,6 +73,8 @@ _EPERM, _ENOSYS = 1, 38
 def profile_without_setuid() -> str:
     rules = [
         {"names": _ALLOWED.split(), "action": "SCMP_ACT_ALLOW"},
+        # Older engines ignore the default errno, and programs fall back only on this one.
+        {"names": ["clone3", "openat2"], "action": "SCMP_ACT_ERRNO", "errnoRet": _ENOSYS},
         _when("clone", 0, _NEW_NAMESPACES, 0),
         *(_when("socket", 0, 0xFFFFFFFF, family) for family in _SOCKET_FAMILIES),
         *(_when(call, index, _CREATING, 0) for call, index in _FLAGS_AT.items()),
