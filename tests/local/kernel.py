@@ -30,6 +30,12 @@ def init_of(sandbox_id, home=None):
     return psutil.Process(record_of(sandbox_id, home)["pid"])
 
 
+def fork_server_of(sandbox_id, home=None):
+    server = init_of(sandbox_id, home).parent()
+    assert server.name() == "sandlease-forks", "its fork server has left"
+    return server
+
+
 def has_ended(process):
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE

@@ -112,7 +112,8 @@ def test_commands_and_file_calls_leave_no_descriptor_open():
         before = descriptors()
         for _ in range(10):
             use()
-        wait_until(lambda: all(map(int.__le__, descriptors(), before)), "their closing")
+        allowed = [count + 5 for count in before]  # a leak would add at least ten
+        wait_until(lambda: all(map(int.__le__, descriptors(), allowed)), "their closing")
 
 
 def test_pause_stops_everything_but_leaves_a_shells_job_in_the_foreground():

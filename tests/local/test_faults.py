@@ -140,8 +140,9 @@ def test_a_bomb_a_hog_and_a_flood_leave_the_neighbours_working():
         rowdy.spawn(["bash", "-c", bomb], max_output=1000)
         wait_until(lambda: len(init.children(recursive=True)) > 24, "the bomb's growth")
         assert neighbour.run("echo fine").stdout == "fine\n"
-        with Sandbox.ephemeral(ttl=0.3) as expiring:  # only the warden can end this one
+        with Sandbox.ephemeral() as expiring:
             its_init = init_of(expiring.id)
+            expiring.renew(0.1)  # only the warden can end it now
             wait_until(lambda: has_ended(its_init), "the warden's work")
         assert init.memory_info().rss < 64 << 20
         family = init.children(recursive=True)

@@ -1,10 +1,12 @@
 """Sandboxes through the deaths of everything around them, and what a destroy leaves."""
 
 import asyncio
+import contextlib
 import json
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -17,6 +19,7 @@ from sandlease.providers.local import LocalProvider
 from tests.local.kernel import (
     folder_of,
     folders,
+    fork_server_of,
     has_ended,
     init_of,
     kill_and_wait,
@@ -40,16 +43,14 @@ def request(key, owner=None):
 
 
 def inits_in(home):
-
-    records = (folder / "record.json" for folder in folders(home))
-    pids = [json.loads(record.read_text())["pid"] for record in records if record.exists()]
-    return [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]
+    for folder in folders(home):
+        with contextlib.suppress(FileNotFoundError, psutil.NoSuchProcess):
+            yield psutil.Process(json.loads((folder / "record.json").read_text())["pid"])
 
 
 def test_a_sandbox_survives_its_fork_server_and_another_takes_over():
     with Sandbox.ephemeral() as box:
-        server = init_of(box.id).parent()
-        assert server.name() == "sandlease-forks"
+        server = fork_server_of(box.id)
         assert server not in psutil.Process().children(recursive=True)
         kill_and_wait(server)
         assert box.run("echo alive").stdout == "alive\n"
@@ -76,14 +77,15 @@ async def test_init_follows_its_owner_with_no_help(provider, home):
             await provider.set_owner(wanted.ref, None)
     finally:
         for owner in (first, second):
-            owner.terminate() if owner.poll() is None else None
+            with contextlib.suppress(psutil.NoSuchProcess):
+                owner.kill()
             owner.wait()
         await provider.destroy(Ref("owned", "test"))
     assert not folders(home)
 
 
-CREATE_FOR_EVER = """
-import asyncio, itertools, sys
+KEEP_CREATING = """
+import asyncio
 from sandlease.contract import Ref, Request, Spec
 from sandlease.providers.local import LocalProvider
 async def main():
@@ -91,6 +93,7 @@ async def main():
     for number in range(50):
         await provider.create(Request(ref=Ref(f"k{number}", "test"), spec=Spec()))
         print(flush=True)
+    await asyncio.sleep(60)
 asyncio.run(main())
 """
 
@@ -101,15 +104,15 @@ async def test_a_create_killed_at_any_instant_is_removed_by_its_key(provider, ho
     chance = random.Random(victims)
     for _ in range(3):
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        with psutil.Popen([sys.executable, "-c", CREATE_FOR_EVER], **output) as creator:
+        with psutil.Popen([sys.executable, "-c", KEEP_CREATING], **output) as creator:
             creator.stdout.readline()
-            server = init_of("k0", home).parent()
+            server = fork_server_of("k0", home)
             await asyncio.sleep(chance.uniform(0, 0.02))
             server.suspend()
             family = [server, *server.children()]
             if victims != "fork server":
                 creator.kill()
-            server.resume() if victims == "creator" else server.kill()
+            server.send_signal(signal.SIGCONT if victims == "creator" else signal.SIGKILL)
             if victims == "fork server":
                 await asyncio.sleep(0.01)
                 creator.kill()
@@ -122,7 +125,7 @@ async def test_a_create_killed_at_any_instant_is_removed_by_its_key(provider, ho
 @pytest.mark.anyio
 async def test_a_destroy_wins_over_a_create_in_flight(provider, home):
     await provider.create(first := request("first", os.getpid()))
-    server = init_of("first", home).parent()
+    server = fork_server_of("first", home)
     await provider.destroy(first.ref)
     other = LocalProvider()
     for number in range(30):

@@ -1,6 +1,7 @@
 import contextlib
 import secrets
 import tarfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -8,7 +9,7 @@ import pytest
 
 from sandlease import Drive, DriveMount, InvalidArgument, Sandbox, SandleaseError, Snapshot
 from sandlease.host.paths import state_home
-from tests.local.kernel import has_ended, init_of
+from tests.local.kernel import fork_server_of, has_ended, init_of
 from tests.support.images import busybox_layer, layer, write_archive
 from tests.support.waiting import wait_until
 
@@ -116,7 +117,7 @@ def test_a_paused_sandbox_stays_paused_through_a_snapshot(name):
 def test_a_kill_while_it_is_taken_leaves_it_whole_or_absent(name, victim, files_copied):
     with Sandbox.ephemeral(setup="touch $(seq 400); sleep 600 &") as box:
         init, earlier, snapshot = init_of(box.id), stored(), name()
-        server = init.parent()
+        server = fork_server_of(box.id)
 
         def kill_on_time():
             while not taking.done():
@@ -124,6 +125,7 @@ def test_a_kill_while_it_is_taken_leaves_it_whole_or_absent(name, victim, files_
                     if len(list(folder.glob("files/workspace/*"))) >= files_copied:
                         copiers = [p for p in server.children() if p.name() == server.name()]
                         return [each.kill() for each in (copiers if victim == "copier" else [init])]
+                time.sleep(0.0005)
             return None
 
         with ThreadPoolExecutor() as threads:

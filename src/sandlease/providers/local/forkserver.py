@@ -117,7 +117,7 @@ def _spawn(*arguments: object) -> socket.socket:
             # It forks at once, so it is no child of ours. Its stderr ends when it is ready.
             complaint = subprocess.run(
                 [sys.executable, "-I", "-S", "-X", "utf8", *map(str, (_LAUNCHER, *arguments))],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 env={**env, "PATH": _SYSTEM_PATH},

@@ -48,5 +48,6 @@ class Loop:
                     self._poller.unregister(descriptor)
                     self.start(task)
             for task, due in list(self._sleeping.items()):
-                if due <= time.monotonic() and self._sleeping.pop(task, None):
+                if due <= time.monotonic() and task in self._sleeping:
+                    del self._sleeping[task]
                     self.start(task)

@@ -33,6 +33,15 @@ class Blank:
             raise
         wire.send(self.channel, {})
 
+    def become(self, plan: wire.Message, fds: dict[str, list[int]]) -> None:
+        together = [descriptor for group in fds.values() for descriptor in group]
+        if len(together) > wire.MAX_DESCRIPTORS:
+            raise wire.Refusal("Unsupported", "a sandbox takes at most 240 layers and mounts")
+        counts = {name: len(group) for name, group in fds.items()}
+        if not wire.send(self.channel, {**plan, "fds": counts}, together):
+            reply = wire.wait_for(self.channel, []) or {}
+            raise OSError(reply.get("message", "its init died as it started"))
+
 
 class Nursery:
     def __init__(self, ids: Ids) -> None:

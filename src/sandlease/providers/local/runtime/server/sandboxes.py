@@ -67,23 +67,17 @@ class Sandboxes:
             if plan["snapshot"] and not plan["again"]:
                 snapshots.layers_of(plan["snapshot"])  # from here on, the record protects them
 
-            groups_of_fds: dict[str, list[int]] = {}
-            for name in ("layers", "mounts", "joins", "oom"):
-                held.callback(wire.close_all, groups_of_fds.setdefault(name, []))
-            cgroups.make(groups, plan, groups_of_fds["joins"], groups_of_fds["oom"])
-            mounts.open_layers(plan, layers, self._ids, groups_of_fds["layers"])
-            mounts.open_mounts(plan, self._ids, blank.pid, groups_of_fds["mounts"])
-            groups_of_fds |= {"sockets": [client.fileno(), listener.fileno()], "owner": owner}
-            fds = [descriptor for group in groups_of_fds.values() for descriptor in group]
-            if len(fds) > wire.MAX_DESCRIPTORS:
-                raise wire.Refusal("Unsupported", "a sandbox takes at most 240 layers and mounts")
-            counts = {name: len(group) for name, group in groups_of_fds.items()}
-            if not wire.send(blank.channel, {**plan["guest"], "fds": counts}, fds):
-                reply = wire.wait_for(blank.channel, []) or {}
-                raise OSError(reply.get("message", "its init died as it started"))
+            fds: dict[str, list[int]] = {"layers": [], "mounts": [], "joins": [], "oom": []}
+            for opened in fds.values():
+                held.callback(wire.close_all, opened)
+            cgroups.make(groups, plan, fds["joins"], fds["oom"])
+            mounts.open_layers(plan, layers, self._ids, fds["layers"])
+            mounts.open_mounts(plan, self._ids, blank.pid, fds["mounts"])
+            sockets = [client.fileno(), listener.fileno()]
+            blank.become(plan["guest"], fds | {"sockets": sockets, "owner": owner})
         self._nursery.refill(blank.pids)
 
-    def _clear(self, folder: int, plan: wire.Message) -> Generator[int, None, list[str]]:
+    def _clear(self, folder: int, plan: wire.Message) -> Generator[int | float, None, list[str]]:
         """Ready the folder for an overlay, and return the snapshot layers that go under it."""
         path = plan["folder"]
         if plan["again"]:
@@ -115,9 +109,8 @@ class Sandboxes:
                 cgroups.remove(record["cgroups"])
             # What a deleted snapshot left for this sandbox's sake goes with it.
             store = snapshots.store_beside(path)
-            unneeded = any(
-                not layout.read(f"{store}/{key}") for key in record.get("layers", [])[:1]
-            )
+            layers = record.get("layers")
+            unneeded = layers and not layout.read(f"{store}/{layers[0]}")
             if not unneeded and trees.remove_if_small(path):
                 wire.send(client, {})
                 return
@@ -135,7 +128,7 @@ class Sandboxes:
         """False for a record from before a reboot, or in a copy of the state home."""
         return record.get("boot") == self._boot and record["inode"] == _inode(folder)
 
-    def _stop(self, path: str, folder: int, for_good: bool = False) -> Generator[int, None, None]:
+    def _stop(self, path: str, folder: int, for_good: bool = False) -> Task:
         """Return once init has gone. The kernel ends every other process before it."""
         record = layout.read(path) or {}
         init: list[int] = []
@@ -178,7 +171,7 @@ def _open_process(pid: int, started: str | None, pidfds: list[int]) -> None:
         wire.close_all(pidfds)
 
 
-def _ask_to_exit(folder: int, pidfds: list[int]) -> Generator[int, None, None]:
+def _ask_to_exit(folder: int, pidfds: list[int]) -> Task:
     """For an init in another pid namespace, which no signal of ours reaches."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.setblocking(False)
