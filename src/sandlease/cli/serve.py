@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from sandlease.server.tokens import Tokens
 
 _PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
+_EXTRA = ("fastapi", "uvicorn", "prometheus_client", "python_multipart", "wsproto")
 _URL_VARIABLES = ("SANDLEASE_REMOTE_URL", "E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL")
 _TOKEN_VARIABLES = ("SANDLEASE_REMOTE_TOKEN", "E2B_API_KEY")
 
@@ -58,7 +59,7 @@ def serve(
 
     Prints the variables that clients need. The first start also makes a token.
     """
-    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+    if not all(map(importlib.util.find_spec, _EXTRA)):
         raise Unsupported("the server needs its extra: run `pip install '.[server]'` in a checkout")
     if tls_key and not tls_cert:
         raise click.UsageError("--tls-key needs --tls-cert")

@@ -2,9 +2,10 @@
 
 from starlette.types import ASGIApp
 
+from sandlease.server.e2b import Gateway
 from sandlease.server.fleet import Fleet
 from sandlease.server.routes import create_api
 
 
 def create_app(fleet: Fleet) -> ASGIApp:
-    return create_api(fleet)
+    return Gateway(fleet, fallback=create_api(fleet))

@@ -1,0 +1,165 @@
+"""The credentials that are derived from a token: for one sandbox, its ports, or one volume.
+
+None is stored. Each names its owner, so it ends when that token is revoked.
+"""
+
+import base64
+import contextlib
+import hashlib
+import hmac
+import ipaddress
+import re
+import time
+from dataclasses import dataclass
+
+from starlette.requests import HTTPConnection, Request
+
+from sandlease.errors import CredentialsRejected
+from sandlease.ledger.table import Db
+from sandlease.server.e2b.labels import TRAFFIC
+from sandlease.server.fleet import Fleet, Tenant
+from sandlease.server.fleet.space import OWNER, SANDBOX_ID
+from sandlease.server.tokens import Token
+
+ENVD_PORT = 49983
+CREDENTIAL_HEADERS = ("x-api-key", "x-access-token", "e2b-traffic-access-token")
+
+_HOST = re.compile(rf"(\d{{1,5}})-({SANDBOX_ID.pattern})\.(?:([0-9a-f]{{32}})\.)?")
+_LONGEST_SIGNED_TEXT = 4400
+_LIVE = (
+    "SELECT id, value FROM sandboxes JOIN labels ON subject = id AND key = ? "
+    "WHERE status <> 'deleted'"
+)
+_LABELS = "SELECT key, value FROM labels WHERE subject = ?"
+
+
+@dataclass(frozen=True)
+class Target:
+    """The sandbox and port that a request names. `key` is the secret in its host name."""
+
+    sandbox_id: str
+    port: int
+    key: str = ""
+
+
+def target_of(connection: HTTPConnection) -> Target | None:
+    headers = connection.headers
+    if match := _HOST.match(headers.get("host", "").lower()):
+        return Target(match[2], int(match[1]), match[3] or "")
+    if (sandbox_id := headers.get("e2b-sandbox-id")) is None:
+        return None
+    port = headers.get("e2b-sandbox-port", str(ENVD_PORT))
+    return Target(sandbox_id, int(port) if re.fullmatch("[0-9]{1,5}", port) else 0)
+
+
+def envd_token(tenant: Tenant, sandbox_id: str) -> str:
+    return _credential(tenant.fleet.tokens.signing_key(), tenant.token, "envd", sandbox_id)
+
+
+def traffic_token(tenant: Tenant, sandbox_id: str) -> str:
+    return _credential(tenant.fleet.tokens.signing_key(), tenant.token, "traffic", sandbox_id)
+
+
+def volume_token(tenant: Tenant, name: str) -> str:
+    return _credential(tenant.fleet.tokens.signing_key(), tenant.token, "volume", name)
+
+
+def domain(request: Request, tenant: Tenant, sandbox_id: str, traffic: str | None) -> str:
+    """What the SDKs put after "PORT-ID." in `get_host`.
+
+    By default it starts with a secret, so that the address works in a browser and can't be guessed.
+    """
+    name, port = request.url.hostname or "localhost", request.url.port
+    with contextlib.suppress(ValueError):  # an address can have no names below it
+        name = "localhost" if ipaddress.ip_address(name).is_loopback else "sandlease.invalid"
+    key = "" if traffic else f"{_host_key(tenant.fleet, tenant.token, sandbox_id)}."
+    return f"{key}{name}:{port}" if port else f"{key}{name}"
+
+
+class Access:
+    """Each method returns whose the request is, or raises `CredentialsRejected`."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def to_envd(self, request: Request, sandbox_id: str) -> Tenant:
+        return self._check(request.headers.get("x-access-token"), "envd", sandbox_id)
+
+    def to_volume(self, request: Request) -> Tenant:
+        name = request.scope["path"].removeprefix("/volumecontent/").partition("/")[0]
+        return self._check(request.headers.get("authorization", "")[7:], "volume", name)
+
+    async def to_port(self, connection: HTTPConnection, target: Target) -> Tenant:
+        fleet, headers, sandbox_id = self._fleet, connection.headers, target.sandbox_id
+        if given := headers.get("e2b-traffic-access-token"):
+            return self._check(given, "traffic", sandbox_id)
+        labels = dict(
+            await fleet.core.ledger.read(lambda db: db.execute(_LABELS, [sandbox_id]).fetchall())
+        )
+        if token := fleet.tokens.named(labels.get(OWNER, "")):
+            has_key = _same(target.key, _host_key(fleet, token, sandbox_id))
+            if labels.get(TRAFFIC) == "public" or (has_key and TRAFFIC not in labels):
+                return fleet.tenant_named(token.name)
+        if given := headers.get("x-access-token"):
+            return self._check(given, "envd", sandbox_id)
+        if given := headers.get("x-api-key"):
+            return fleet.tenant(given)
+        raise CredentialsRejected(
+            "a sandbox's ports need a token: use the whole name from get_host, or send its "
+            "traffic_access_token in the header E2b-Traffic-Access-Token"
+        )
+
+    async def by_signature(self, request: Request) -> tuple[Tenant, str]:
+        """A signed URL names no sandbox, so the one whose token gives that signature is found."""
+        query, fleet = request.query_params, self._fleet
+        operation = "read" if request.method == "GET" else "write"
+        before = f"{query.get('path', '')}:{operation}:{query.get('username', '')}:"
+        expiry = query.get("signature_expiration")
+        if len(before) > _LONGEST_SIGNED_TEXT:
+            raise CredentialsRejected("the signed path is longer than any path can be")
+        if expiry is not None and not (
+            re.fullmatch("[0-9]{1,16}", expiry) and int(expiry) >= time.time()
+        ):
+            raise CredentialsRejected("the signature has expired: make a new URL")
+        begun = hashlib.sha256(before.encode())
+        key, tokens = fleet.tokens.signing_key(), {each.name: each for each in fleet.tokens.all()}
+        given = query["signature"]
+
+        def signs(owner: str, sandbox_id: str) -> bool:
+            digest = begun.copy()
+            secret = _credential(key, tokens[owner], "envd", sandbox_id)
+            digest.update((secret if expiry is None else f"{secret}:{expiry}").encode())
+            return _same(given, "v1_" + base64.b64encode(digest.digest()).decode().rstrip("="))
+
+        def find(db: Db) -> tuple[str, str] | None:
+            live = db.execute(_LIVE, [OWNER]).fetchall()
+            return next(((who, it) for it, who in live if who in tokens and signs(who, it)), None)
+
+        if found := await fleet.core.ledger.read(find):
+            return fleet.tenant_named(found[0]), found[1]
+        raise CredentialsRejected("the signature fits no running sandbox: make a new URL")
+
+    def _check(self, given: str | None, purpose: str, subject: str) -> Tenant:
+        tokens = self._fleet.tokens
+        if not given:
+            raise CredentialsRejected(f"this request needs the {purpose} access token")
+        token = tokens.named(given.partition(".")[0])
+        if token and _same(given, _credential(tokens.signing_key(), token, purpose, subject)):
+            return self._fleet.tenant_named(token.name)
+        raise CredentialsRejected(
+            f"the access token isn't for {subject!r:.100}, or its API key was revoked"
+        )
+
+
+def _credential(key: bytes, token: Token, purpose: str, subject: str) -> str:
+    # With the date, a new token of the same name doesn't revive a revoked one's credentials.
+    text = f"e2b {purpose} {token.name} {token.created_at.timestamp()} {subject!a}"
+    return f"{token.name}.{hmac.digest(key, text.encode(), 'sha256').hex()[:32]}"
+
+
+def _host_key(fleet: Fleet, token: Token, sandbox_id: str) -> str:
+    return _credential(fleet.tokens.signing_key(), token, "host", sandbox_id).partition(".")[2]
+
+
+def _same(given: str, expected: str) -> bool:
+    return hmac.compare_digest(given.encode(errors="replace"), expected.encode())

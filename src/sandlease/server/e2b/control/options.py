@@ -1,0 +1,139 @@
+"""Turns what E2B's SDKs ask of a new sandbox into our own options."""
+
+import contextlib
+import re
+from typing import Annotated, Any
+
+from msgspec import Meta, field, structs
+
+from sandlease.errors import InvalidArgument, SnapshotNotFound, Unsupported
+from sandlease.model.spec import DriveMount, Network
+from sandlease.server.e2b import labels
+from sandlease.server.e2b.envd.guest import BASE_HOME, BASE_USER
+from sandlease.server.e2b.exchange import Message
+from sandlease.server.fleet import Tenant
+from sandlease.wire.requests import NewSandbox
+
+Seconds = Annotated[int, Meta(ge=0, le=3_200_000_000)]
+
+DEFAULT_TIMEOUT = 300
+EVERYWHERE = "0.0.0.0/0"
+UNNAMED_SNAPSHOT = re.compile(r"snapshot-[0-9a-f]{12}")
+
+# `local` has this user already. An image that can't be given one runs as its own user.
+_ADD_USER = f"""
+id {BASE_USER} || {{
+    useradd -M -d {BASE_HOME} -s /bin/bash {BASE_USER} || adduser -D -H {BASE_USER}
+    chown {BASE_USER}: {BASE_HOME}
+}} || true
+"""
+_MISSING_TEMPLATES = {
+    "code-interpreter-v1": "Sandlease has no code interpreter: use e2b.Sandbox and commands.run",
+    "mcp-gateway": "Sandlease has no MCP gateway: start the MCP server with commands.run",
+}
+
+
+class Rules(Message, frozen=True):
+    allow_out: tuple[str, ...] = ()
+    deny_out: tuple[str, ...] = ()
+    allow_internet_access: bool | None = field(default=None, name="allow_internet_access")
+    allow_public_traffic: bool | None = None
+    expose_localhost_ports: bool | None = None
+    dns_servers: Any = None
+    egress_proxy: Any = None
+    mask_request_host: Any = None
+    https_ports: Any = None
+    rules: Any = None
+
+
+class VolumeMount(Message, frozen=True):
+    name: str
+    path: str
+
+
+class Create(Message, frozen=True):
+    template: str = field(default="base", name="templateID")
+    timeout: Seconds = DEFAULT_TIMEOUT
+    metadata: dict[str, str] | None = None
+    env_vars: dict[str, str] | None = None
+    cpu_count: int | None = None
+    memory_mb: int | None = field(default=None, name="memoryMB")
+    allow_internet_access: bool | None = field(default=None, name="allow_internet_access")
+    network: Rules | None = None
+    volume_mounts: list[VolumeMount] | None = None
+    paused_retention_seconds: Seconds | None = None
+    auto_pause: bool | None = None
+    mcp: Any = None
+    iam: Any = None
+
+
+async def translate(tenant: Tenant, wanted: Create) -> NewSandbox:
+    if wanted.auto_pause:
+        raise Unsupported(
+            "Sandlease can't pause a sandbox at its timeout, which always destroys: call pause"
+        )
+    _refuse_any(wanted, "mcp", "iam")
+    if taken := labels.OURS & (wanted.metadata or {}).keys():
+        raise InvalidArgument(f"the metadata key {min(taken)!r} is the server's own")
+    rules = wanted.network or Rules()
+    marks = {labels.TEMPLATE: wanted.template}
+    if rules.allow_public_traffic is not None:
+        marks[labels.TRAFFIC] = "public" if rules.allow_public_traffic else "private"
+    if wanted.paused_retention_seconds:
+        marks[labels.RETENTION] = str(wanted.paused_retention_seconds)
+    rules = structs.replace(rules, allow_internet_access=wanted.allow_internet_access)
+    return structs.replace(
+        await _from_template(tenant, wanted.template),
+        ttl=ttl_of(wanted.timeout),
+        labels=(wanted.metadata or {}) | marks,
+        env=wanted.env_vars or {},
+        cpus=wanted.cpu_count,
+        memory=wanted.memory_mb and wanted.memory_mb << 20,
+        network=network_of(tenant, rules),
+        drives=[DriveMount(each.name, each.path) for each in wanted.volume_mounts or ()],
+    )
+
+
+def ttl_of(timeout: int) -> float:
+    """A timeout of 0 has passed at once."""
+    return timeout or 0.001
+
+
+def network_of(tenant: Tenant, rules: Rules) -> str | list[str]:
+    """E2B's "the internet" is all that the server's policy allows."""
+    _refuse_any(rules, "dns_servers", "egress_proxy", "mask_request_host", "https_ports", "rules")
+    if rules.expose_localhost_ports is False:
+        raise Unsupported("Sandlease always reaches a guest's ports on its loopback")
+    is_closed = rules.allow_internet_access is False or EVERYWHERE in rules.deny_out
+    if rules.deny_out and not is_closed:
+        raise Unsupported(
+            f"Sandlease has allow-lists only: deny {EVERYWHERE}, and list the hosts in allow_out"
+        )
+    allowed = [host for host in rules.allow_out if host != EVERYWHERE]
+    if not is_closed or EVERYWHERE in rules.allow_out:
+        allowed += hosts_of(tenant.fleet.policy.network)
+    return allowed
+
+
+def hosts_of(network: Network) -> list[str]:
+    if isinstance(network, str):
+        return ["*"] if network == "public" else []
+    return list(network)
+
+
+async def _from_template(tenant: Tenant, template: str) -> NewSandbox:
+    with contextlib.suppress(SnapshotNotFound, InvalidArgument):
+        return NewSandbox(snapshot=(await tenant.snapshots.get(template)).name)
+    if template == "base":
+        return NewSandbox(workdir=BASE_HOME, setup=_ADD_USER)
+    if template in _MISSING_TEMPLATES:
+        raise Unsupported(_MISSING_TEMPLATES[template])
+    if UNNAMED_SNAPSHOT.fullmatch(template):
+        raise SnapshotNotFound(f"the server has no snapshot {template!r} for this token")
+    return NewSandbox(image=template)
+
+
+def _refuse_any(wanted: Message, *options: str) -> None:
+    for option in options:
+        if getattr(wanted, option):
+            raise Unsupported(f"Sandlease doesn't support E2B's option {option}: leave it out")

@@ -1,0 +1,96 @@
+"""Tells E2B's requests from the server's own, and checks who sent them."""
+
+import contextlib
+
+from starlette.requests import HTTPConnection, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sandlease.server.e2b import control, envd, previews
+from sandlease.server.e2b.access import ENVD_PORT, Access, Target, target_of
+from sandlease.server.e2b.control import contents
+from sandlease.server.e2b.envd import connect
+from sandlease.server.e2b.exchange import Call
+from sandlease.server.e2b.failures import Failure, explain
+from sandlease.server.fleet import Fleet
+
+_ROOTS = {
+    *("v2", "v3", "sandboxes", "snapshots", "templates", "secrets"),
+    *("volumes", "volumecontent", "files"),
+}
+
+
+class Gateway:
+    def __init__(self, fleet: Fleet, fallback: ASGIApp) -> None:
+        self._fleet = fleet
+        self._access = Access(fleet)
+        self._fallback = fallback
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        target = target_of(HTTPConnection(scope))
+        if target and scope["type"] == "websocket":
+            await self._serve_websocket(target, scope, receive, send)
+        elif target or (scope["type"] == "http" and _root(scope) in _ROOTS):
+            await self._serve(target, scope, receive, send)
+        else:
+            await self._fallback(scope, receive, send)
+
+    async def _serve(
+        self, target: Target | None, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        request, has_begun = Request(scope, receive), False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
+        try:
+            response = await self._answer(request, target)
+            await response(scope, receive, send_and_note)
+        except Exception as error:
+            failure = explain(error, in_sandbox=target is not None or _root(scope) == "files")
+            # Once a body is under way, its missing end is all that can tell the reader.
+            if not has_begun:
+                await _refuse(request, target, failure)(scope, receive, send)
+
+    async def _answer(self, request: Request, target: Target | None) -> Response:
+        root = _root(request.scope)
+        if target and target.port != ENVD_PORT:
+            call = Call(request, await self._access.to_port(request, target))
+            return previews.Forwarded(call, target)
+        if root == "files" and "signature" in request.query_params:
+            tenant, sandbox_id = await self._access.by_signature(request)
+            return await envd.answer(Call(request, tenant), sandbox_id)
+        if target or root == "files":
+            sandbox_id = target.sandbox_id if target else ""
+            call = Call(request, self._access.to_envd(request, sandbox_id))
+            return await envd.answer(call, sandbox_id)
+        if root == "volumecontent":
+            return await contents.answer(Call(request, self._access.to_volume(request)))
+        tenant = self._fleet.tenant(request.headers.get("x-api-key"))
+        return await control.answer(Call(request, tenant))
+
+    async def _serve_websocket(
+        self, target: Target, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        connection = HTTPConnection(scope)
+        try:
+            tenant = await self._access.to_port(connection, target)
+            await previews.forward_websocket(tenant, target, scope, receive, send)
+        except Exception as error:
+            explain(error, in_sandbox=True)
+            # Before the handshake this is a 403. After a close it is an error that tells nothing.
+            with contextlib.suppress(RuntimeError, OSError):
+                await send({"type": "websocket.close", "code": 1011})
+
+
+def _root(scope: Scope) -> str:
+    path: str = scope["path"]
+    return path[1:].partition("/")[0]
+
+
+def _refuse(request: Request, target: Target | None, failure: Failure) -> Response:
+    if target and target.port == ENVD_PORT and request.scope["path"] in envd.methods:
+        return connect.refusal(request, failure)
+    return failure.as_response()

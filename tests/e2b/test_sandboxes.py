@@ -1,0 +1,208 @@
+import secrets
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from tests.e2b.sdk import e2b, one_sdk
+from tests.support.images import busybox_archive
+from tests.support.registry import Registry
+from tests.support.waiting import wait_until
+
+
+def seconds_left(box):
+    return (box.get_info().end_at - datetime.now(UTC)).total_seconds()
+
+
+def every_item(pages):
+    items = []
+    while pages.has_next:
+        items += pages.next_items()
+    return items
+
+
+def test_base_is_bash_as_user_at_home(create):
+    box = create(envs={"GREETING": "hello"})
+    script = "whoami; pwd; echo $HOME $USER $GREETING ${BASH_VERSION:+bash}; stat -c %U ."
+    assert box.commands.run(script).stdout.splitlines() == [
+        "user",
+        "/home/user",
+        "/home/user user hello bash",
+        "user",
+    ]
+    assert box.commands.run("whoami; pwd", user="root").stdout == "root\n/root\n"
+
+
+def test_connect_info_and_kill(sdk, create):
+    box = create(metadata={"job": "a b&c=%41"}, timeout=600)
+    box.files.write("note", "kept")
+    assert sdk.Sandbox.connect(box.sandbox_id).files.read("note") == "kept"
+    info = box.get_info()
+    assert (info.template_id, info.state, info.metadata) == (
+        "base",
+        "running",
+        {"job": "a b&c=%41"},
+    )
+    assert 400 < seconds_left(box) <= 600, "connecting must not shorten the timeout"
+
+    assert box.is_running()
+    assert box.kill() is True
+    assert box.kill() is False
+    assert not box.is_running()
+    for call in (box.get_info, box.connect, box.pause, lambda: box.set_timeout(5)):
+        with pytest.raises(e2b.SandboxNotFoundException):
+            call()
+    for call in (box.commands.run, box.files.read, box.files.list):
+        with pytest.raises(e2b.SandboxNotRunningException):
+            call("ls")
+
+
+def test_the_timeout_ends_it_and_its_commands(box):
+    command = box.commands.run("sleep 600", background=True)
+    box.set_timeout(3600)
+    assert seconds_left(box) > 3000
+    box.set_timeout(0)
+    with pytest.raises(e2b.SandboxNotRunningException):
+        command.wait()
+    assert not box.is_running()
+    with pytest.raises(e2b.SandboxNotFoundException):
+        box.get_info()
+
+
+def test_listing_filters_orders_and_pages(sdk, create):
+    metadata = {"run": f"{secrets.token_hex(4)} &=%41é"}
+    boxes = [create(metadata=metadata) for _ in range(3)]
+    ids = [box.sandbox_id for box in boxes]
+    boxes[1].pause()
+
+    def listed(order=None, **filters):
+        query = e2b.SandboxQuery(metadata=metadata, **filters)
+        return [info.sandbox_id for info in every_item(sdk.Sandbox.list(query, 2, order=order))]
+
+    assert listed() == ids[::-1]
+    assert listed("asc") == ids
+    assert listed(state=[e2b.SandboxState.PAUSED]) == [ids[1]]
+    assert listed(started_after=boxes[1].get_info().started_at) == [ids[2]]
+    assert listed(template="other") == []
+    boxes[0].kill()
+    assert listed(template="base") == [ids[2], ids[1]]
+
+
+def test_pause_stops_the_clock_and_connect_resumes(create):
+    box = create(lifecycle={"paused_retention": 7200})
+    command = box.commands.run("read line; echo got $line", background=True, stdin=True)
+    assert box.pause() is True
+    assert box.pause() is False
+    assert not box.is_running()
+    assert box.get_info().state == "paused"
+    assert 7000 < seconds_left(box) <= 7200
+    with pytest.raises(e2b.SandboxNotRunningException, match="paused"):
+        box.commands.run("true")
+
+    box.connect(timeout=100)
+    assert seconds_left(box) <= 100
+    command.send_stdin("it\n")
+    assert command.wait().stdout == "got it\n"
+
+
+def test_an_idempotency_key_gives_the_same_sandbox(create):
+    key = secrets.token_hex(8)
+    assert create(idempotency_key=key).sandbox_id == create(idempotency_key=key).sandbox_id
+
+
+def test_metrics(box):
+    box.files.write("ballast", b"x" * 2_000_000)
+    box.commands.run("sleep 600", background=True).disconnect()
+    latest = box.get_metrics()[-1]
+    assert latest.disk_total > latest.disk_used >= 2_000_000
+    assert latest.mem_total > latest.mem_used > 0
+    assert 0 <= latest.cpu_used_pct <= 100
+    assert box.get_metrics(start=latest.timestamp)[0] == latest
+    assert box.get_metrics(end=latest.timestamp - timedelta(hours=1)) == []
+
+
+def test_a_snapshot_is_a_template(sdk, create, box):
+    box.files.write("state", "before")
+    name = f"named-{secrets.token_hex(4)}"
+    unnamed, named = box.create_snapshot(), box.create_snapshot(name)
+    box.files.write("state", "after")
+    assert every_item(box.list_snapshots(limit=1)) == [named, unnamed]
+    assert every_item(sdk.Sandbox.list_snapshots(name=name)) == [named]
+    box.kill()
+
+    copy = create(unnamed.snapshot_id)
+    assert copy.commands.run("whoami; cat state").stdout == "user\nbefore"
+    copy.kill()
+    for snapshot in (named, unnamed):
+        assert sdk.Sandbox.delete_snapshot(snapshot.snapshot_id) is True
+        assert sdk.Sandbox.delete_snapshot(snapshot.snapshot_id) is False
+    with pytest.raises(e2b.SandboxException, match="no snapshot"):
+        create(unnamed.snapshot_id)
+
+
+def test_forks_have_its_files_and_options_and_go_their_own_way(create):
+    box = create(envs={"SEED": "7"}, metadata={"a": "b"}, allow_internet_access=False)
+    box.files.write("state", "shared")
+    first, second = box.fork(count=2)
+    first.files.write("state", "changed")
+    assert second.commands.run("cat state; echo $SEED $USER").stdout == "shared7 user\n"
+    assert box.files.read("state") == "shared"
+    info = second.get_info()
+    assert (info.metadata, info.allow_internet_access) == ({"a": "b"}, False)
+    assert first.kill()
+    assert second.kill()
+
+
+@one_sdk
+def test_an_image_is_a_template(create, tmp_path):
+    with Registry(tmp_path) as registry:
+        box = create(registry.push(busybox_archive(), "tools:1"))
+    result = box.commands.run("whoami; id -u app", shell=["/bin/sh", "-c"])
+    assert result.stdout == "root\n1000\n"
+    with pytest.raises(e2b.InvalidArgumentException, match="needs python3"):
+        box.files.watch_dir("/etc")
+
+
+@one_sdk
+def test_network_rules_reach_the_sandbox(server, create):
+    def network():
+        with server.client() as client:
+            return client.get(f"/v1/sandboxes/{box.sandbox_id}").json()["network"]
+
+    box = create(network={"deny_out": [e2b.ALL_TRAFFIC], "allow_out": ["example.com"]})
+    assert network() == box.get_info().network["allow_out"] == ["example.com"]
+    box.update_network({"allow_internet_access": False})
+    assert network() == "none"
+    box.update_network({})
+    assert network() == "public"
+    with pytest.raises(e2b.SandboxException, match="network policy"):
+        box.update_network({"allow_out": ["localhost"]})
+
+
+@one_sdk
+def test_what_we_lack_is_refused_by_name(create, box):
+    refusals = {
+        "no code interpreter": lambda: create("code-interpreter-v1"),
+        "doesn't allow the image": lambda: create("unknown"),
+        "at its timeout": lambda: create(lifecycle={"on_timeout": "pause"}),
+        "allow-lists only": lambda: create(network={"deny_out": ["192.0.2.1"]}),
+        "mask_request_host": lambda: create(network={"mask_request_host": "example.com"}),
+        "server's own": lambda: create(metadata={"e2b.traffic": "public"}),
+        "no memory snapshots": lambda: box.create_snapshot(mode="full"),
+        "pause keeps memory": lambda: box.pause(mode="filesystem"),
+        "leave out on_resume": lambda: box.connect(on_resume="reboot"),
+        "when you create": lambda: box.set_paused_retention(3600),
+        "no metadata on files": lambda: box.files.write("a", "b", metadata={"c": "d"}),
+        "builds no templates": lambda: e2b.Template.build(e2b.Template().from_base_image(), "t"),
+    }
+    for words, call in refusals.items():
+        with pytest.raises((e2b.SandboxException, e2b.BuildException), match=words):
+            call()
+
+
+@one_sdk
+def test_a_handle_outlives_the_servers_death(server, box):
+    box.files.write("note", "kept")
+    server.stop(9)
+    server.start()
+    assert wait_until(box.is_running, "the server's return")
+    assert box.commands.run("cat note").stdout == "kept"
