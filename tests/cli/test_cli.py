@@ -42,7 +42,9 @@ def test_the_main_job(home):
 
 
 def test_streams_flags_and_the_exit_code(tmp_path):
-    (tmp_path / "vars").write_bytes(b'\xef\xbb\xbf# note\r\n\r\nexport B="two words"\r\nC=file\r\n')
+    (tmp_path / "vars").write_bytes(
+        b'\xef\xbb\xbf# note\r\n\r\nexport B="two words" # why\r\nC=file\r\n'
+    )
     flags = ["-i", "-e", "HOST", "--env-file", tmp_path / "vars", "-e", "C=flag", "-w", "/tmp"]
     script = "cat; echo $HOST $B $C $PWD >&2; exit 7"
     done = sandlease(
@@ -194,3 +196,8 @@ def test_help_loads_nothing_heavy():
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "doctor" in done.stdout
     assert not loaded & {"anyio", "httpx", "rich", "pydantic", "sqlite3"}
+
+
+def test_an_ambiguous_env_file_is_refused(tmp_path):
+    (tmp_path / "vars").write_text("A=1\nB=2 # a comment, or part of the value?\n")
+    assert "line 2" in sandlease("run", "--env-file", tmp_path / "vars", "true", code=125).stderr

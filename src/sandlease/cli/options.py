@@ -145,9 +145,10 @@ def _read_env_file(path: Path) -> list[str]:
         if match is None:
             raise click.ClickException(f"{path}, line {number}: write KEY=VALUE, or start with #")
         name, value = match.groups()
-        if value and value[0] in "'\"":
-            if len(value) < 2 or value[-1] != value[0]:
-                raise click.ClickException(f"{path}, line {number}: end the line with its quote")
-            value = value[1:-1]
+        if quoted := re.fullmatch(r"""(['"])(.*?)\1(\s+#.*)?""", value or ""):
+            value = quoted[2]
+        elif re.search(r"""^['"]|\s#""", value or ""):
+            # Docker would keep the quote or the "#" in the value, and a shell wouldn't.
+            raise click.ClickException(f"{path}, line {number}: put the whole value in quotes")
         assignments.append(name if value is None else f"{name}={value}")
     return assignments
