@@ -34,6 +34,8 @@ class StoredImage(Struct, frozen=True, kw_only=True):
     env: dict[str, str]
     user: str | None
     workdir: str | None
+    command: tuple[str, ...] = ()
+    """ENTRYPOINT, then CMD."""
     size: int
     """Of its uncompressed layers."""
     added_at: float

@@ -62,6 +62,8 @@ class RunSettings(Struct, rename="pascal"):
     env: list[str] | None = None
     user: str | None = None
     working_dir: str | None = None
+    entrypoint: list[str] | None = None
+    cmd: list[str] | None = None
 
 
 class RootFilesystem(Struct):

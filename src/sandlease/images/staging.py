@@ -51,6 +51,7 @@ class Staging:
             env={name: value for name, equals, value in variables if name and equals},
             user=settings.user or None,
             workdir=settings.working_dir or None,
+            command=(*(settings.entrypoint or ()), *(settings.cmd or ())),
             size=sum(read_index(layer).size for layer in layers),
             added_at=time.time(),
         )

@@ -131,7 +131,7 @@ class LocalProvider(Provider):
                 )
             except OSError as error:
                 raise ProviderUnavailable(f"the image can't be pinned: {error}") from None
-        return Created(workdir=plan["guest"]["workdir"])
+        return Created(workdir=plan["guest"]["workdir"], command=image.command if image else ())
 
     async def restart(self, request: Request) -> None:
         planner, ids = await self._ready()
