@@ -1,7 +1,6 @@
 """Checks the options that users type, and turns them into a `Spec`."""
 
 import difflib
-import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -157,8 +156,8 @@ def _text_pairs(pairs: Mapping[str, str] | None, option: str, most: int) -> dict
 
 
 def _parse_cpus(cpus: object) -> float:
-    if not isinstance(cpus, int | float) or isinstance(cpus, bool) or not 0.01 <= cpus < math.inf:
-        raise InvalidArgument(f"cpus must be a number from 0.01 up, not {cpus!r:.80}")
+    if not isinstance(cpus, int | float) or isinstance(cpus, bool) or not 0.01 <= cpus <= 10_000:
+        raise InvalidArgument(f"cpus must be a number from 0.01 to 10,000, not {cpus!r:.80}")
     return float(cpus)
 
 
