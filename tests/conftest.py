@@ -4,7 +4,22 @@ import pytest
 
 from tests.support.machine import kill_wardens
 
-pytest.register_assert_rewrite("tests.support.pools")
+pytest.register_assert_rewrite("tests.support.pools", "tests.hosted.scenarios")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--live",
+        choices=["blaxel", "daytona", "e2b", "modal"],
+        help="run only this vendor's conformance suite, on your own account, which is billed",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if vendor := config.getoption("--live"):
+        suite = f"tests/hosted/test_{vendor}.py::TestConformance::"
+        config.hook.pytest_deselected(items=[item for item in items if suite not in item.nodeid])
+        items[:] = [item for item in items if suite in item.nodeid]
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,125 @@
+"""What every hosted provider must survive, with nothing left on the bill."""
+
+import contextlib
+import logging
+import os
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from sandlease import Sandbox
+from sandlease.errors import (
+    CleanupFailed,
+    CredentialsRejected,
+    NoProviderAvailable,
+    ProviderUnavailable,
+    Throttled,
+)
+from sandlease.testing.owner import other_process
+from tests.support.waiting import wait_until
+
+PATIENCE = 120
+
+
+def refusal_of(provider, **options):
+    with pytest.raises(NoProviderAvailable) as refused:
+        Sandbox.create(provider=provider, **options)
+    (reason,) = refused.value.reasons.values()
+    return reason
+
+
+@pytest.mark.filterwarnings("ignore::sandlease.errors.CleanupWarning")
+class FaultScenarios:
+    """Needs two fixtures: `provider`, and `vendor`, which has `faults`, `secret` and `billed()`."""
+
+    @pytest.fixture
+    def spec(self):
+        return {}
+
+    @pytest.fixture(autouse=True)
+    def added(self, vendor):
+        """What has come on the bill since the test began. In the end that must be nothing."""
+        earlier = vendor.billed()
+
+        def added():
+            return [machine for machine in vendor.billed() if machine not in earlier]
+
+        yield added
+        wait_until(lambda: not added(), "the removal of what was made", PATIENCE)
+
+    def test_a_dropped_create_reply_strands_nothing(self, vendor, provider, spec, added):
+        with vendor.faults.on(drop_create_reply=True):
+            try:
+                box = Sandbox.create(provider=provider, **spec)
+            except NoProviderAvailable as error:
+                box, reasons = None, list(error.reasons.values())
+        if box is None:
+            assert [type(reason) for reason in reasons] == [ProviderUnavailable]
+            return
+        with box:
+            assert box.run("echo recovered").stdout == "recovered\n"
+            assert len(added()) == 1
+
+    @pytest.mark.parametrize(("status", "error"), [(429, Throttled), (503, ProviderUnavailable)])
+    def test_a_refused_create_is_named_and_a_chain_moves_on(
+        self, vendor, provider, spec, status, error
+    ):
+        asked = vendor.faults.asked["create"]
+        with vendor.faults.on(refusals={"create": status}):
+            assert type(refusal_of(provider, **spec)) is error
+            assert 1 <= vendor.faults.asked["create"] - asked <= 8
+            with Sandbox.ephemeral(provider=[provider, "local"]) as box:
+                assert box.provider == "local"
+
+    def test_a_sandbox_that_no_listing_shows_yet_is_still_removed(
+        self, vendor, provider, spec, added
+    ):
+        with vendor.faults.on(listing_lags=True):
+            with Sandbox.ephemeral(provider=provider, **spec) as box:
+                assert box.run("echo unlisted").stdout == "unlisted\n"
+            assert not added()
+            with vendor.faults.on(drop_create_reply=True), contextlib.suppress(NoProviderAvailable):
+                Sandbox.create(provider=provider, **spec).destroy()
+
+    def test_a_refused_delete_is_reported_and_retried(self, vendor, provider, spec, added):
+        box = Sandbox.create(provider=provider, **spec)
+        with vendor.faults.on(refusals={"delete": 500}):
+            with pytest.raises(CleanupFailed):
+                box.destroy()
+            assert Sandbox.get(box.id).status == "deleting"
+            assert len(added()) == 1
+        wait_until(lambda: Sandbox.get(box.id).status == "deleted", "the retry", PATIENCE)
+        assert not added()
+        assert "CLEANUP_FAILED" in [error.code for error in Sandbox.get(box.id).errors]
+
+    def test_expired_credentials_prove_no_absence(self, vendor, provider, spec, added):
+        box = Sandbox.create(provider=provider, **spec)
+        with vendor.faults.on(refusals={"*": 401}):
+            reason = refusal_of(provider, **spec)
+            assert type(reason) is CredentialsRejected
+            assert vendor.secret not in str(reason)
+            with pytest.raises(CleanupFailed, match="credentials"):
+                box.destroy()
+            assert Sandbox.get(box.id).status == "deleting"
+            assert len(added()) == 1
+        wait_until(lambda: Sandbox.get(box.id).status == "deleted", "the retry", PATIENCE)
+
+    def test_credentials_reach_the_warden_but_no_command_line_file_or_log(
+        self, vendor, provider, spec, added, caplog
+    ):
+        caplog.set_level(logging.DEBUG, "sandlease")
+        with other_process(provider, spec) as owner:
+            for process in psutil.process_iter(["cmdline"]):
+                assert vendor.secret not in " ".join(process.info["cmdline"] or [])
+            owner.kill()
+            wait_until(lambda: not added(), "the warden's delete", PATIENCE)
+        with Sandbox.ephemeral(provider=provider, **spec) as box:
+            assert vendor.secret not in box.run("env").stdout + repr(provider) + repr(box.info)
+        assert vendor.secret not in caplog.text
+        # In a child, since closing a file drops this process's locks on it, SQLite's included.
+        home = Path(os.environ["SANDLEASE_HOME"])
+        search = ["grep", "-rlF", "-D", "skip", "-f", "-", home]
+        found = subprocess.run(search, input=vendor.secret, capture_output=True, text=True)
+        assert (found.stdout, any(home.glob("wardens/*.log"))) == ("", True)
