@@ -15,7 +15,6 @@ from collections.abc import Callable, Coroutine, Sequence
 
 import anyio
 import asyncssh
-from anyio.to_thread import run_sync
 
 from sandlease.errors import ProviderUnavailable, SandboxGone, Throttled
 from sandlease.providers.vm.machine import Machine
@@ -78,10 +77,7 @@ class Link:
 
     def release_after(self, use: Coroutine[None, None, None]) -> None:
         """Run `use` in the background, as the other half of an `acquire`."""
-        task = asyncio.create_task(use)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: self._release())
+        self._in_background(use, then=self._release)
 
     def _release(self) -> None:
         self._users -= 1
@@ -103,13 +99,12 @@ class Link:
         busy = True
         with anyio.move_on_after(self._patience):
             while True:
-                if not (claim := await run_sync(self._claim)):
+                if not (claim := self._claim()):
                     await anyio.sleep(0.1)
                     continue
                 busy = False
-                # A port can stay wedged by what a killed client left in it. Another will do.
-                with anyio.move_on_after(_SECONDS_PER_LINE if len(self._lines) > 1 else None):
-                    return await self._open(*claim)
+                if connection := await self._open(*claim):
+                    return connection
         if busy:
             raise ProviderUnavailable(
                 f"{len(self._lines)} processes are using this sandbox, which is its limit: "
@@ -118,24 +113,35 @@ class Link:
         raise SandboxGone(f"the guest didn't answer within {self._patience:.0f} s")
 
     def _claim(self) -> tuple[int, int] | None:
+        # Not in a thread, where a cancellation could lose the lock. None of this waits.
         # At random, since the guest needs a moment to notice that a port was given up.
         for line in random.SystemRandom().sample(self._lines, len(self._lines)):
             if (lock := claim_line(self.machine, line)) is not None:
                 return line, lock
         return None
 
-    async def _open(self, line: int, lock: int) -> asyncssh.SSHClientConnection:
+    async def _open(self, line: int, lock: int) -> asyncssh.SSHClientConnection | None:
         with contextlib.ExitStack() as held:
             held.callback(release_line, lock)
             port = held.enter_context(await self.machine.connect(f"line{line}"))
             held.callback(_hang_up, port)
             try:
-                await _synchronize(port)
-                connection = await _start_ssh(port.dup(), lambda: kept.close())
+                # A port can stay wedged by what a killed client left in it. Another will do.
+                with anyio.move_on_after(_SECONDS_PER_LINE if self._lines[1:] else None) as scope:
+                    await _synchronize(port)
+                if scope.cancelled_caught:
+                    return None
+                connection = await _start_ssh(port.dup())
             except (OSError, asyncssh.Error) as error:
                 raise await self.machine.gone(f"the guest broke the connection: {error}") from None
-            kept = held.pop_all()
+            self._in_background(connection.wait_closed(), then=held.pop_all().close)
             return connection
+
+    def _in_background(self, work: Coroutine[None, None, None], then: Callable[[], None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: then())
 
 
 def claim_line(machine: Machine, line: int) -> int | None:
@@ -185,20 +191,9 @@ async def _synchronize(port: socket.socket) -> None:
     await skip_to(b"go\n", 1)  # what follows is SSH's
 
 
-async def _start_ssh(
-    port: socket.socket, on_close: Callable[[], None]
-) -> asyncssh.SSHClientConnection:
-    class Client(asyncssh.SSHClient):
-        connected = False
-
-        def connection_lost(self, exc: Exception | None) -> None:
-            if self.connected:
-                on_close()
-
-    client = Client()
-    connection = await asyncssh.run_client(
+async def _start_ssh(port: socket.socket) -> asyncssh.SSHClientConnection:
+    return await asyncssh.run_client(
         port,
-        client_factory=lambda: client,
         username="root",
         config=None,
         known_hosts=None,
@@ -212,5 +207,3 @@ async def _start_ssh(
         compression_algs=None,
         rekey_seconds=1 << 30,
     )
-    client.connected = True
-    return connection

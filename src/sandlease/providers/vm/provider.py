@@ -170,7 +170,7 @@ class VmProvider(Provider):
                 network=spec.network,
             )
             await guests.wake(folder, record, spec.user or image.user, workdir, fresh=True)
-        return structs.replace(vm, workdir=workdir)
+        return structs.replace(vm, workdir=workdir, command=image.command)
 
     async def restart(self, request: Request) -> None:
         folder, guests = self._folder(request.ref), await self._inside()

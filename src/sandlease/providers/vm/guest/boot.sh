@@ -47,6 +47,7 @@ ln -s "/proc/$reaper/ns" /run/ns
 echo 'root::0:0::/:/bin/sh' >/etc/passwd
 printf '127.0.0.1 localhost\n::1 localhost\n' >/etc/hosts
 dropbearkey -t ed25519 -f /etc/dropbear/dropbear_ed25519_host_key >/dev/null
+sh /sandlease/thrashing.sh &
 for port in /dev/vport*; do sh /sandlease/line.sh "$port" & done
 # Not in the background, where it and every command would ignore SIGINT.
 exec faucet /run/ssh --unix --in --out --backlog 16 dropbear -i -B -m -W 1048576

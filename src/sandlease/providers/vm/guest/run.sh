@@ -9,7 +9,9 @@ supervise() {
             sh /dev/.sandlease/enter.sh "$mark" "$@" 2>&3 3>&- 4>&-
     )
     code=$?
+    [ -e /run/ns/mnt ] || sleep 60 # the VM is powering off, and that is no exit code
     while read -r event kills; do [ "$event" = oom_kill ] && break; done <"$cgroup/memory.events"
+    [ -e "/run/killed-${cgroup##*/}" ] && kills=1 # by thrashing.sh
     printf "$mark %d %d\n" $code $kills
     [ "$terminal" ] || printf "$mark %d %d\n" $code $kills >&3
 }
