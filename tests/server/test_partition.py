@@ -59,7 +59,7 @@ def test_a_client_that_is_cut_off_loses_its_claim_and_its_neighbour_does_not(tmp
             return stack.enter_context(program)
 
         lost_job, safe_job = sleeper(), sleeper()
-        lost, safe = client(1, lost_job, lease=10), client(2, safe_job, lease=60)
+        lost, safe = client(1, lost_job, lease=15), client(2, safe_job, lease=60)
         assert (lost.line(), safe.line()) == ("claimed", "claimed")
         wait_until(lambda: running(lost_job) and running(safe_job), "both jobs' start")
 

@@ -9,6 +9,7 @@ import threading
 
 import anyio
 import pytest
+from blockbuster import blockbuster_ctx
 
 from sandlease import (
     ClaimTimeout,
@@ -42,6 +43,11 @@ def api(server, monkeypatch):
         yield client
 
 
+def the_running_one(api):
+    (sandbox,) = listed(api, status="running")
+    return sandbox
+
+
 def test_a_pool_lives_on_the_server_and_its_claims_know_its_options(api):
     pool = Pool.apply(
         "ci",
@@ -69,7 +75,7 @@ def test_a_pool_lives_on_the_server_and_its_claims_know_its_options(api):
     pool.delete()
     with pytest.raises(PoolNotFound):
         Pool.get("ci")
-    assert listed(api) == []
+    wait_until(lambda: not listed(api), "the end of every member")
 
 
 def test_a_killed_claimer_leaves_the_line(api):
@@ -98,7 +104,7 @@ def test_forks_have_the_files_and_their_snapshot_goes_with_the_last(server):
 
 def test_a_fork_point_that_nobody_uses_goes_by_itself(api):
     with Sandbox.ephemeral():
-        (sandbox,) = listed(api)
+        sandbox = the_running_one(api)
         point = ok(api.post(f"/v1/sandboxes/{sandbox['id']}/fork-points", json={"ttl": 0.1}))
     wait_until(lambda: api.get(f"/v1/snapshots/{point['name']}").status_code == 404, "its end")
 
@@ -133,7 +139,7 @@ def test_a_cached_setup_runs_once():
 
 def test_a_death_on_the_server_reaches_the_clients_history_once(server, api):
     with Sandbox.ephemeral() as box:
-        (sandbox,) = listed(api)
+        sandbox = the_running_one(api)
         kill_and_wait(init_of(sandbox["id"], server.home))
         with pytest.raises(SandboxGone) as gone:
             box.run("true")
@@ -144,13 +150,13 @@ def test_a_death_on_the_server_reaches_the_clients_history_once(server, api):
 
 def test_a_lease_is_renewed_while_owned_and_follows_its_ttl_once_detached(server, api):
     with Sandbox.ephemeral(provider=server.provider(rolling_deadline=15)) as box:
-        (sandbox,) = listed(api)
+        sandbox = the_running_one(api)
         assert sandbox["expires_in"] <= 15
-        wait_until(lambda: listed(api)[0]["expires_at"] > sandbox["expires_at"], "a renewal")
+        wait_until(lambda: the_running_one(api)["expires_at"] > sandbox["expires_at"], "a renewal")
         box.detach()
-        assert listed(api)[0]["expires_at"] is None
+        assert the_running_one(api)["expires_at"] is None
         box.renew("1h")
-        assert 3500 < listed(api)[0]["expires_in"] < 3700
+        assert 3500 < the_running_one(api)["expires_in"] < 3700
         box.adopt()
 
 
@@ -204,3 +210,11 @@ def test_another_programs_404_is_an_outage_and_proves_nothing():
         with pytest.raises(ProviderUnavailable, match="404, but not as Sandlease does"):
             anyio.run(provider.inspect, Ref("key", "ledger"))
         site.shutdown()
+
+
+def test_nothing_blocks_the_loop():
+    with blockbuster_ctx(), Sandbox.ephemeral() as box:
+        box.files.write("file", bytes(3 << 20))
+        assert box.run(["cmp", "file", "-"], input=box.files.read_bytes("file")).exit_code == 0
+        box.refresh()
+    assert Sandbox.get(box.id).errors == []

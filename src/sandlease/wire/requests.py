@@ -9,6 +9,11 @@ from sandlease.model.spec import DriveMount, Isolation, Restart
 
 DEFAULT_TTL = 300.0
 
+# These two only document: the core's own checks give better messages.
+Name = Annotated[str, Meta(extra_json_schema={"pattern": "^[A-Za-z0-9][A-Za-z0-9_.-]{0,95}$"})]
+User = Annotated[
+    str, Meta(description='A name, a uid or "user:group"', examples=["root", "1000:1000"])
+]
 Seconds = Annotated[float, Meta(gt=0, le=3e9)]
 Ttl = Annotated[
     Seconds | None,
@@ -26,14 +31,14 @@ class Options(Body, frozen=True, kw_only=True):
     """What a sandbox is. Each option means what it does in `Sandbox.create`."""
 
     image: Annotated[str, Meta(description="A name in a registry")] | None = None
-    snapshot: str | None = None
+    snapshot: Name | None = None
     labels: dict[str, str] = {}
     env: dict[str, str] = {}
     workdir: str | None = None
-    user: str | None = None
+    user: User | None = None
     setup: str | None = None
     cache_setup: bool = False
-    cpus: float | None = None
+    cpus: Annotated[float, Meta(le=1e6)] | None = None
     memory: int | str | None = None
     pids: int | None = None
     network: Hosts = "none"
@@ -43,13 +48,13 @@ class Options(Body, frozen=True, kw_only=True):
 
 
 class NewSandbox(Options, frozen=True, kw_only=True):
-    name: str | None = None
+    name: Name | None = None
     ttl: Ttl = DEFAULT_TTL
     idle_timeout: Seconds | None = None
 
 
 class NewClaim(Body, frozen=True, kw_only=True):
-    name: str | None = None
+    name: Name | None = None
     labels: dict[str, str] = {}
     env: dict[str, str] = {}
     timeout: Annotated[Seconds, Meta(description="Seconds to wait for a member")] = 300.0
@@ -74,7 +79,7 @@ class NewCommand(Body, frozen=True, kw_only=True):
     command: Annotated[str | list[str], Meta(description="Text for /bin/sh, or argv")]
     env: dict[str, str] = {}
     cwd: str | None = None
-    user: str | None = None
+    user: User | None = None
     timeout: Seconds | None = None
 
 
@@ -102,7 +107,7 @@ class PoolSettings(Options, frozen=True, kw_only=True):
 
 
 class NewSnapshot(Body, frozen=True, kw_only=True):
-    name: str
+    name: Name
     labels: dict[str, str] = {}
 
 
@@ -111,6 +116,6 @@ class NewForkPoint(Body, frozen=True, kw_only=True):
 
 
 class NewDrive(Body, frozen=True, kw_only=True):
-    name: str
+    name: Name
     labels: dict[str, str] = {}
     rules: list[DriveRule] = []

@@ -26,7 +26,9 @@ SOURCE = "sandlease.source"
 LABELLED = "EXISTS (SELECT 1 FROM labels WHERE subject = id AND key = ? AND value = ?)"
 """SQL for a row with one label."""
 
+# Less than the core's limits, to leave room for the prefix and for the labels above.
 MAX_NAME = 96
+MAX_LABELS = 60
 SANDBOX_ID = re.compile(r"sb-[0-9a-f]{12}")
 FORK_POINT = re.compile(r"sl-snapshot-[0-9a-f]{12}")
 
@@ -60,6 +62,8 @@ class Space:
         checked = parse_labels(labels)
         if any(key.startswith(RESERVED) for key in checked):
             raise InvalidArgument(f"labels that start with {RESERVED!r} are the server's own")
+        if len(checked) > MAX_LABELS:
+            raise InvalidArgument(f"a server takes at most {MAX_LABELS} labels, not {len(checked)}")
         return checked | self.mark
 
     def shown(self, info: Info) -> Info:
