@@ -20,6 +20,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, deletecollection]
+  # A pod's init reports its workdir there.
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
   # A WebSocket opens with a GET. Newer clusters check it against `create` as well.
   - apiGroups: [""]
     resources: [pods/exec, pods/portforward]

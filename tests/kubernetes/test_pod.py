@@ -14,6 +14,7 @@ from tests.support.kubernetes import SECOND_RUNTIME, job_name
 from tests.support.registry import Registry
 
 TOKEN = secrets.token_hex(8)
+WORKDIR = "/a <b> $(TOKEN) $$"
 ENV = {"TOKEN": f"{TOKEN}\n$(HOME) $$", "odd name": TOKEN, "PATH": "/nowhere:/bin"}
 
 
@@ -25,7 +26,7 @@ def box(cluster):
         runtime_classes={"vm": "strong"}, node_selector={"kubernetes.io/hostname": "node-2"}
     )
     with Sandbox.ephemeral(
-        provider=provider, env=ENV, cpus=1, memory="128MiB", isolation="gvisor"
+        provider=provider, workdir=WORKDIR, env=ENV, cpus=1, memory="128MiB", isolation="gvisor"
     ) as box:
         yield box
 
@@ -45,6 +46,7 @@ def test_the_guest_is_confined_and_has_no_token(box):
 def test_the_settings_and_limits_reach_the_pod(cluster, box):
     spec = cluster.pod_of(box)["spec"]
     assert (spec["nodeName"], spec["runtimeClassName"]) == ("node-2", "strong")
+    assert box.workdir == WORKDIR
     limits = {"cpu": "1", "memory": str(128 << 20)}
     assert spec["containers"][0]["resources"] == {"limits": limits, "requests": limits}
 

@@ -14,6 +14,7 @@ from sandlease.providers.kubernetes.objects import (
 RIGHTS: list[tuple[type[Object], str, tuple[str, ...]]] = [
     (Job, "", ("create", "get", "list", "patch", "delete")),
     (Pod, "", ("list", "watch", "deletecollection")),
+    (Pod, "log", ("get",)),
     (Pod, "exec", ("get", "create")),
     (Pod, "portforward", ("get", "create")),
     (Secret, "", ("create", "list", "deletecollection")),

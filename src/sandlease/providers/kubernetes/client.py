@@ -23,7 +23,7 @@ from sandlease.errors import (
 )
 from sandlease.providers.kubernetes.credentials import Credentials, log_in
 from sandlease.providers.kubernetes.kubeconfig import Target
-from sandlease.providers.kubernetes.objects import Listing, Object, Status
+from sandlease.providers.kubernetes.objects import Listing, Object, Pod, Status
 
 T = TypeVar("T", bound=Object)
 R = TypeVar("R")
@@ -114,6 +114,11 @@ class Client:
         with contextlib.suppress(Absent):
             await self._call(msgspec.Raw, "DELETE", self._url(kind, name), query)
 
+    async def log(self, pod: str) -> str:
+        query = [("container", Pod.CONTAINER), ("limitBytes", "65536")]
+        log = await self._call(bytes, "GET", f"{self._url(Pod, pod)}/log", query)
+        return log.decode(errors="replace")
+
     async def may(self, verb: str, kind: type[Object], subresource: str = "") -> bool:
         group = "" if kind.group == Object.group else kind.group.split("/")[1]
         action = {"verb": verb, "group": group, "resource": kind.plural}
@@ -184,7 +189,8 @@ class Client:
             try:
                 with self._translating():
                     async with await self._send(method, url, params=query, data=data) as response:
-                        return msgspec.json.decode(await response.read(), type=shape)
+                        answer: Any = await response.read()
+                    return answer if shape is bytes else msgspec.json.decode(answer, type=shape)
             except (Absent, Conflict, CredentialsRejected, QuotaExceeded):
                 raise
             except ProviderUnavailable as error:

@@ -94,7 +94,7 @@ def _fault(code: str, sentence: str, detail: str = "") -> Fault:
 
 
 def _one_line(text: str) -> str:
-    return " ".join(text.split())[:600].rstrip(".")
+    return " ".join(text.split())[:600].rstrip(".,")
 
 
 def why_pod_wont_start(pod: Pod, image: str, wait_for_nodes: bool) -> SandleaseError | None:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from anyio.abc import ByteStream
 
-from sandlease.contract import Command, Output, Process, Spec
+from sandlease.contract import Command, Output, Process
 from sandlease.contract.shell import Shell
 from sandlease.contract.shell.scripts import SH
-from sandlease.errors import ProviderUnavailable, SandboxGone, SandleaseError, Unsupported
+from sandlease.errors import ProviderUnavailable, SandboxGone, SandleaseError
 from sandlease.model.records import Metrics
 from sandlease.providers.kubernetes import scripts
 from sandlease.providers.kubernetes.channels import Channels
@@ -32,16 +32,6 @@ class Guest:
 
     async def start(self, command: Command) -> Process:
         return await Shell(self._open, boot="pod").start(command)
-
-    async def furnish(self, spec: Spec) -> str:
-        """Make the workdir and the drives writable, and return the workdir."""
-        drives = [mount.target for mount in spec.drives if not mount.read_only]
-        code, said = await self._run(scripts.FURNISH, spec.user or "", spec.workdir or "", *drives)
-        if code == scripts.REFUSED:
-            raise Unsupported(said.strip())
-        if code or not said.startswith("/"):
-            raise ProviderUnavailable(f"the pod's first command exited with {code}: {said:.300}")
-        return said
 
     async def dial(self, port: int) -> ByteStream:
         # A port-forward never says that it has connected, so the guest's kernel is asked first.
@@ -89,10 +79,11 @@ class Guest:
         return raw
 
     async def _run(self, script: str, *arguments: str) -> tuple[int, str]:
-        """Run a script of ours. Return its code, and its stdout or after a failure its stderr."""
+        """Run a script of ours. Return its code, and its stdout."""
         argv = (SH, "-c", script, "sh", *arguments)
-        said = {"stdout": b"", "stderr": b""}
+        said = b""
         async with contextlib.aclosing(await self._open(Command(argv=argv, cwd="/"))) as raw:
             while isinstance(event := await raw.receive(), Output):
-                said[event.stream] = (said[event.stream] + event.data)[:_MAX_ANSWER]
-        return event.code, said["stderr" if event.code else "stdout"].decode(errors="replace")
+                if event.stream == "stdout":
+                    said = (said + event.data)[:_MAX_ANSWER]
+        return event.code, said.decode(errors="replace")

@@ -9,8 +9,8 @@ from collections.abc import AsyncGenerator, Callable
 import anyio
 
 from sandlease.contract import Created, Ref, Request, State
-from sandlease.errors import ProviderUnavailable, SandboxGone, SandleaseError
-from sandlease.providers.kubernetes import diagnosis, manifests
+from sandlease.errors import ProviderUnavailable, SandboxGone, SandleaseError, Unsupported
+from sandlease.providers.kubernetes import diagnosis, manifests, scripts
 from sandlease.providers.kubernetes.client import Absent, Client, Query
 from sandlease.providers.kubernetes.guest import Guest
 from sandlease.providers.kubernetes.mirror import Mirror
@@ -72,7 +72,7 @@ class Jobs:
 
         pod = await self._wait_until_running(request)
         ref = Ref(key, request.ref.ledger, pod.metadata.name)
-        workdir = await self.guest(ref).furnish(request.spec)
+        workdir = await self._read_workdir(ref)
         expires_at = lifetime and asked_at + lifetime
         if lifetime != request.lifetime:
             expires_at = await self.renew(ref, request.lifetime)
@@ -189,6 +189,20 @@ class Jobs:
                 news.clear()
             return True
         return False
+
+    async def _read_workdir(self, ref: Ref) -> str:
+        """Init has nearly always reported by the time that the cluster calls the pod running."""
+        pod, pause = await self._pod_name(ref), 0.05
+        while not (report := scripts.INIT_REPORT.search(await self.client.log(pod))):
+            if await self._dies_within(ref, pause):
+                raise ProviderUnavailable("the pod ended as it started")
+            pause = min(pause * 2, 1)
+        code, said = int(report[1]), report[2]
+        if code == scripts.REFUSED:
+            raise Unsupported(said)
+        if code or not said.startswith("/"):
+            raise ProviderUnavailable(f"making the pod's workdir failed with the code {code}")
+        return said
 
     async def _wait_until_pod_is_gone(self, ref: Ref) -> None:
         mirror, give_up_at = self._pods(ref), anyio.current_time() + _REMOVAL_SECONDS

@@ -6,7 +6,6 @@ import re
 from typing import Any
 
 from sandlease.contract import Ref, Request, Spec
-from sandlease.contract.shell.scripts import SH
 from sandlease.providers.kubernetes import policy, scripts
 from sandlease.providers.kubernetes.objects import (
     DESTROYING_ANNOTATION,
@@ -169,7 +168,8 @@ def _container(request: Request, settings: Settings) -> Manifest:
     return {
         "name": Pod.CONTAINER,
         "image": spec.image.name if spec.image else settings.image,
-        "command": [SH, "-c", scripts.INIT],
+        # The kubelet would put a variable's value in place of "$(NAME)".
+        "command": [word.replace("$", "$$") for word in scripts.init(spec)],
         "envFrom": [{"secretRef": {"name": request.ref.key}}] if pod_variables(spec) else [],
         "resources": {"requests": resources, "limits": resources},
         "securityContext": {

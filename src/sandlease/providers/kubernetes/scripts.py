@@ -1,25 +1,18 @@
 """The shell text that runs in a pod. An exec takes only argv, so this brings user and variables."""
 
+import re
 import shlex
 
-from sandlease.contract import Command
+from sandlease.contract import Command, Spec
 from sandlease.contract.shell.scripts import HELPER_ENVIRONMENT, SH
 
 REFUSED = 125
 """The exit code of a script that has printed why it can't go on."""
 
-# As PID 1, a waiting shell reaps orphans and can't be killed from inside with SIGKILL.
-INIT = f"""
-{HELPER_ENVIRONMENT}
-command -v sleep >/dev/null || exit 127
-trap 'exit 143' TERM
-while :; do sleep 86400 & wait; done
-"""
-
 # Sets uid, gid, home, and in `switch` the words that run a program as the user "$1".
 _FIND_USER = rf"""
 {HELPER_ENVIRONMENT}
-refuse() {{ printf '%s\n' "$1" >&2; exit {REFUSED}; }}
+refuse() {{ printf '%s\n' "$1"; exit {REFUSED}; }}
 user=${{1%%:*}} group= uid= gid=0 home=/ login= groups= switch=
 case $1 in *:*) group=${{1#*:}};; esac
 [ -r /etc/passwd ] && while IFS=: read -r name _ id primary _ folder _ || [ "$name" ]; do
@@ -52,7 +45,7 @@ fi
 # The search runs in a subshell, so that its variables can't overwrite the image's.
 _BECOME = f"""
 SANDLEASE_USER=$({_FIND_USER}
-printf '%s:%s' "$switch" "$home") || exit
+printf '%s:%s' "$switch" "$home") || {{ printf %s "$SANDLEASE_USER" >&2; exit {REFUSED}; }}
 shift
 [ "${{SANDLEASE_USER%%:*}}" ] && export HOME="${{SANDLEASE_USER#*:}}"
 exec ${{SANDLEASE_USER%%:*}} "$@"
@@ -72,8 +65,7 @@ SANDLEASE_MODES=$(terminal -g) && terminal raw -echo ||
 """
 
 # Takes a user or "", a workdir or "", and the writable drives. Prints the workdir.
-FURNISH = f"""
-{HELPER_ENVIRONMENT}
+_FURNISH = f"""
 uid= switch=
 if [ "$1" ]; then {_FIND_USER}
 fi
@@ -87,7 +79,7 @@ usable() {{
 }}
 if [ "$given" ]; then
     usable || [ -d "$workdir" ] || {{
-        echo "its pod runs as uid $(id -u), which can't make the workdir $workdir" >&2
+        echo "its pod runs as uid $(id -u), which can't make the workdir $workdir"
         exit {REFUSED}
     }}
 elif [ "$workdir" = / ]; then
@@ -97,6 +89,18 @@ else
 fi
 printf %s "$workdir"
 """
+
+# It reports to the pod's log, which is far cheaper to read than an exec is to start. As PID 1, a
+# waiting shell reaps orphans and can't be killed from inside with SIGKILL.
+_INIT = f"""
+{HELPER_ENVIRONMENT}
+command -v sleep >/dev/null || exit 127
+trap 'exit 143' TERM
+said=$({_FURNISH})
+printf 'furnished %d <%s>\\n' $? "$said"
+while :; do sleep 86400 & wait; done
+"""
+INIT_REPORT = re.compile(r"^furnished (\d+) <(.*)>$", re.MULTILINE | re.DOTALL)
 
 # Takes a port as four hex digits. Fails unless something listens there for loopback or for all.
 LISTENS = r"""
@@ -117,6 +121,12 @@ show() { [ -r $2 ] && read -r number <$2 && echo $1 $number; }
 show memory memory.current || show memory memory/memory.usage_in_bytes
 show usage_nsec cpuacct/cpuacct.usage || while read -r line; do echo "$line"; done <cpu.stat
 """
+
+
+def init(spec: Spec) -> list[str]:
+    """The argv of the pod's main process, which makes the workdir and the drives writable."""
+    drives = [mount.target for mount in spec.drives if not mount.read_only]
+    return [SH, "-c", _INIT, "sh", spec.user or "", spec.workdir or "", *drives]
 
 
 def launcher(command: Command, farewell: str) -> list[str]:
