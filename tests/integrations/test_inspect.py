@@ -78,6 +78,6 @@ def test_sandboxes_are_kept_only_on_request_and_until_cleanup(framework):
 
 
 def test_what_the_self_check_leaves_out(framework):
-    framework.env["BUSYBOX"] = busybox_archive()
+    framework.env |= {"BUSYBOX": busybox_archive(), "DEBIAN": debian_archive()}
     framework.write({"example.py": documented("from inspect_ai.util import", debian_archive())})
     assert framework.run_suite("inspect_cases.py").keys() == {"passed"}

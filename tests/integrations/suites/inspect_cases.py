@@ -1,5 +1,6 @@
 import os
 import runpy
+from pathlib import Path
 
 import inspect_ai
 import pytest
@@ -21,6 +22,14 @@ from sandlease.integrations.inspect import SandleaseConfig, SandleaseEnvironment
 from sandlease.integrations.inspect.config import options_of
 
 pytestmark = pytest.mark.anyio
+
+WITHOUT_SNAPSHOTS = """
+from sandlease.contract import Capability
+from sandlease.providers.local import LocalProvider
+
+class Plain(LocalProvider):
+    capabilities = LocalProvider.capabilities - {Capability.SNAPSHOTS}
+"""
 
 
 @pytest.fixture
@@ -67,6 +76,23 @@ def test_setup_runs_once_and_samples_share_nothing_after_it():
     assert read_eval_log(log.location).eval.sandbox == spec
     assert not list(Sandbox.list())
     assert list(Snapshot.list()) == snapshots
+
+
+def test_a_provider_without_snapshots_sets_up_each_sample():
+    Path("plain.py").write_text(WITHOUT_SNAPSHOTS)
+    config = SandleaseConfig(provider="plain:Plain", setup="date +%s%N > prepared")
+    spec = SandboxEnvironmentSpec("sandlease", config)
+    log = evaluate(spec, lambda box: box.read_file("prepared"), samples=2)
+    assert len({int(sample.output.completion) for sample in log.samples}) == 2
+
+
+def test_inspects_own_tools_are_injected_and_run():
+    async def act(box):
+        return (await box.exec_remote(["whoami"], stream=False)).stdout
+
+    config = SandleaseConfig(image=os.environ["DEBIAN"], user="app")
+    (sample,) = evaluate(SandboxEnvironmentSpec("sandlease", config), act).samples
+    assert sample.output.completion == "app\n", sample.error
 
 
 def test_a_failed_setup_fails_the_task_with_its_output():
