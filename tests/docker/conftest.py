@@ -1,7 +1,8 @@
 import pytest
 
+from sandlease import Sandbox
 from tests.support.docker import dockerd, podman  # noqa: F401
-from tests.support.images import BUSYBOX
+from tests.support.images import BUSYBOX, debian_archive
 
 
 @pytest.fixture(scope="session", params=["dockerd", "podman"])
@@ -18,3 +19,15 @@ def on_engine(engine):
 @pytest.fixture(scope="session")
 def on_docker(dockerd):  # noqa: F811
     return {"provider": dockerd.provider(), "image": BUSYBOX}
+
+
+@pytest.fixture(scope="session")
+def on_debian(on_docker):
+    return on_docker | {"image": debian_archive()}
+
+
+@pytest.fixture(scope="module")
+def debian(on_debian):
+    """One Debian sandbox on Docker, for the tests that leave it as they found it."""
+    with Sandbox.ephemeral(**on_debian) as box:
+        yield box

@@ -1,6 +1,7 @@
 import pytest
 
 from sandlease.testing import ProviderConformance
+from sandlease.testing.checks import CommandChecks, FileChecks, ProcessChecks
 from tests.support.images import BUSYBOX
 
 
@@ -19,4 +20,21 @@ class TestEngine(ProviderConformance):
         return {"image": BUSYBOX}
 
     def crash(self, provider, ref, box):
-        self.engine.api.post(f"/containers/sandlease-{ref.key}/kill").raise_for_status()
+        self.engine.crash(f"sandlease-{ref.key}")
+
+
+class TestGvisor(FileChecks, ProcessChecks, CommandChecks):
+    """The checks that depend on the guest's kernel. The others are the engine's business."""
+
+    bulk_bytes = 1 << 20
+    many_files = 100
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def provider(cls, dockerd):
+        return dockerd.provider()
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def spec(cls):
+        return {"image": BUSYBOX, "isolation": "gvisor"}
