@@ -62,10 +62,13 @@ COUNT_KILLS = """count_kills() {
 }"""
 
 # Stops each process as it is found, so that none can fork or lose its parent meanwhile. It uses
-# only builtins, since a guest that needs it may have no room for another process.
+# only builtins, since a guest that needs it may have no room for another process. The exception
+# is gVisor, which shows no limits and is slow to read a byte at a time.
 KILL = r"""
-tag=$1 leader=$2 found= more=1
+tag=$1 leader=$2 found= more=1 can_grep=
+[ -e /proc/1/limits ] || ! command -v grep >/dev/null || can_grep=1
 tagged() {
+    if [ $can_grep ]; then case $grepped in *"$1/"*) return 0;; *) return 1;; esac; fi
     while read -r line; do
         case $line in "Max resident set"*" $tag "*) return 0;; "Max resident set"*) break;; esac
     done <$1/limits
@@ -77,6 +80,7 @@ tagged() {
 }
 while [ $more ]; do
     more=
+    [ ! $can_grep ] || grepped=$(grep -ls "SANDLEASE_COMMAND=$tag" /proc/[0-9]*/environ)
     for folder in /proc/[0-9]*; do
         pid=${folder#/proc/}
         eval "[ \$found_$pid ]" && continue

@@ -14,7 +14,7 @@ import anyio
 from anyio.to_thread import run_sync
 
 from sandlease.errors import CredentialsRejected, ImageRefused, ProviderUnavailable, Throttled
-from sandlease.images import BuildContext, IdMap, ImageStore
+from sandlease.images import BuildContext, ImageStore, StoredImage
 from sandlease.images.credentials import find_credentials
 from sandlease.images.reference import DOCKER_HUB, parse_reference
 from sandlease.model.image import Image
@@ -98,8 +98,7 @@ class Images:
         if found := await self._find(name):
             return found
         async with _scratch_file() as path:
-            identity = ((0, 0, 65536),)
-            await self._store.export(stored, [], IdMap(identity, identity), name, path)
+            await run_sync(_write_image, self._store, stored, name, path)
             try:
                 await self._engine.follow("/images/load", content=_chunks(path), headers=_TAR)
             except EngineError as error:
@@ -148,6 +147,13 @@ def _logins_for(dockerfile: Path) -> dict[str, dict[str, str]]:
 
 def _header(document: object) -> str:
     return base64.urlsafe_b64encode(json.dumps(document).encode()).decode()
+
+
+def _write_image(store: ImageStore, image: StoredImage, name: str, path: Path) -> None:
+    """Not `store.export`, which needs a user namespace, and so Linux."""
+    from sandlease.images.export import write_archive
+
+    write_archive(store.cache, image, [], parse_reference(name), path)
 
 
 def _write_context(context: BuildContext, path: Path) -> None:

@@ -1,0 +1,125 @@
+"""Docker beside `local`, and our provider beside the bare Engine API.
+
+Run `python benchmarks/docker.py` as root. It starts a dockerd in namespaces of its own.
+"""
+
+import contextlib
+import itertools
+import sys
+import time
+from pathlib import Path
+
+from measure import medians, report, scratch_home
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from sandlease import Sandbox, Snapshot
+from sandlease.testing.owner import other_process
+from tests.support.docker import running_dockerd
+from tests.support.images import BUSYBOX, DEBIAN, busybox_archive, debian_archive
+from tests.support.waiting import wait_until
+
+CHANGES = (
+    "mkdir /data; head -c 50000000 /dev/urandom >/data/big; "
+    "for n in $(seq 1000); do echo $n >/data/$n; done"
+)
+
+
+def our_cycle(**spec):
+    with Sandbox.ephemeral(**spec) as box:
+        box.run(["true"], check=True)
+
+
+def bare_start(api, image):
+    config = {"Image": image, "Cmd": ["sleep", "600"], "HostConfig": {"NetworkMode": "none"}}
+    container = api.post("/containers/create", json=config).raise_for_status().json()["Id"]
+    api.post(f"/containers/{container}/start").raise_for_status()
+    return container
+
+
+def bare_exec(api, container, *argv):
+    config = {"Cmd": argv, "AttachStdout": True, "AttachStderr": True}
+    made = api.post(f"/containers/{container}/exec", json=config).json()["Id"]
+    api.post(f"/exec/{made}/start", json={}).raise_for_status()
+    assert api.get(f"/exec/{made}/json").json()["ExitCode"] == 0
+
+
+def bare_remove(api, container):
+    api.delete(f"/containers/{container}?force=1").raise_for_status()
+
+
+def bare_cycle(api, image):
+    container = bare_start(api, image)
+    bare_exec(api, container, "true")
+    bare_remove(api, container)
+
+
+def cycles(engine, size, name, archive):
+    provider = engine.provider()
+    times = medians(
+        15,
+        warm_up=2,
+        bare=lambda: bare_cycle(engine.api, name),
+        local=lambda: our_cycle(provider="local", image=archive),
+        ours=lambda: our_cycle(provider=provider, image=name),
+    )
+    what = f"create + true + destroy, {size}"
+    report(f"Docker: {what}", times["bare"], "local", times["local"], "15x or more")
+    report(f"docker provider: {what}", times["ours"], "bare Engine API", times["bare"], "1.25x")
+
+
+def command(engine):
+    container = bare_start(engine.api, BUSYBOX)
+    with Sandbox.ephemeral(provider=engine.provider(), image=BUSYBOX) as box:
+        times = medians(
+            40,
+            ours=lambda: box.run(["true"]),
+            bare=lambda: bare_exec(engine.api, container, "true"),
+        )
+    bare_remove(engine.api, container)
+    report('docker provider: run(["true"])', times["ours"], "bare Engine API", times["bare"])
+
+
+def killed_owner(engine, rounds=5):
+    seconds = []
+    for _ in range(rounds):
+        with other_process(engine.provider(), {"image": BUSYBOX}) as owner:
+            began = time.perf_counter()
+            owner.kill()
+            wait_until(lambda: not engine.containers(), "the container's removal")
+            seconds.append(time.perf_counter() - began)
+    what = "SIGKILLed owner's container gone, slowest"
+    report(what, max(seconds) * 1000, "the promise", 2000, "1x or less")
+
+
+def snapshots(engine, rounds=5):
+    """Each snapshot is of a sandbox of its own, so that all of the changes are new to it."""
+    with contextlib.ExitStack() as stack:
+        options = {"provider": "local", "image": busybox_archive(), "setup": CHANGES}
+        boxes = [stack.enter_context(Sandbox.ephemeral(**options)) for _ in range(rounds + 1)]
+        containers = [bare_start(engine.api, BUSYBOX) for _ in boxes]
+        for container in containers:
+            bare_exec(engine.api, container, "sh", "-c", CHANGES)
+        numbers = itertools.count()
+        times = medians(
+            rounds,
+            warm_up=1,
+            local=lambda: boxes.pop().snapshot(f"bench-{next(numbers)}"),
+            commit=lambda: engine.api.post(
+                f"/commit?container={containers.pop()}"
+            ).raise_for_status(),
+        )
+    for snapshot in list(Snapshot.list()):
+        Snapshot.delete(snapshot.name)
+    what = "docker commit, 50 MB and 1,000 files"
+    report(what, times["commit"], "local snapshot", times["local"], "5x or more")
+
+
+if __name__ == "__main__":
+    with scratch_home(), running_dockerd() as dockerd:
+        dockerd.load(debian_archive())
+        cycles(dockerd, "BusyBox", BUSYBOX, busybox_archive())
+        cycles(dockerd, "Debian", DEBIAN, debian_archive())
+        command(dockerd)
+        killed_owner(dockerd)
+        snapshots(dockerd)
