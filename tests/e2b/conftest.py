@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 from anyio.from_thread import start_blocking_portal
 
-from tests.support.requirements import require_modules
+from tests.local.conftest import refusal
+from tests.support.requirements import require, require_modules
 from tests.support.server import Server
 
 
@@ -14,6 +15,7 @@ from tests.support.server import Server
 def server(tmp_path_factory):
     """It takes images only from loopback, so no template can send it to a public registry."""
     require_modules("e2b")
+    require(refusal(user="1000") is None, "needs local sandboxes with several users")
     flags = ("--allow-image", "127.0.0.1:*", "--max-upload", "32MiB")
     with Server(tmp_path_factory.mktemp("e2b"), *flags) as server:
         yield server

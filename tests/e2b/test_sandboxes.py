@@ -6,6 +6,8 @@ import pytest
 from tests.e2b.sdk import e2b, one_sdk
 from tests.support.images import busybox_archive
 from tests.support.registry import Registry
+from tests.support.server import Server
+from tests.support.users import ordinary_user
 from tests.support.waiting import wait_until
 
 
@@ -30,6 +32,16 @@ def test_base_is_bash_as_user_at_home(create):
         "user",
     ]
     assert box.commands.run("whoami; pwd", user="root").stdout == "root\n/root\n"
+
+
+def test_base_works_for_an_account_with_only_one_id(tmp_path):
+    with ordinary_user() as user:
+        wrapper = user.command(env={"SANDLEASE_HOME": user.home / "state"})
+        wrapper[-1] += ' "$@"'
+        with Server(tmp_path, "--provider", "local", wrapper=[*wrapper, "sh"]) as own:
+            box = e2b.Sandbox.create(api_key=own.token, api_url=own.url, sandbox_url=own.url)
+            assert box.files.write("note", "kept").path == "/home/user/note"
+            assert box.commands.run("whoami; cat note").stdout == "root\nkept"
 
 
 def test_connect_info_and_kill(sdk, create):
