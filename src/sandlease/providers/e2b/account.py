@@ -1,0 +1,210 @@
+"""One E2B account's sandboxes, templates, snapshots and volumes, by our keys."""
+
+import contextlib
+import hashlib
+import math
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+import anyio
+import e2b
+import httpx
+from e2b import AsyncSandbox, AsyncTemplate, AsyncVolume, SandboxInfo
+from e2b.connection_config import ApiParams
+
+from sandlease.contract import Command, Ref, Request
+from sandlease.contract.hosted import KEY_LABEL, LEDGER_LABEL, is_ours, labels_for
+from sandlease.contract.shell import Exec
+from sandlease.errors import ImageRefused, ProviderUnavailable, SandboxGone, SandboxPaused
+from sandlease.model.records import Metrics
+from sandlease.model.spec import Network
+from sandlease.providers.e2b.exec import EnvdExec
+from sandlease.providers.e2b.failures import as_ours, translated
+from sandlease.providers.e2b.network import allowed_hosts
+
+# The SDK's retries share one request's timeout, so a chain moves on within that.
+_REQUEST_TIMEOUT = 30.0
+_RETRIES = 2
+_SNAPSHOT_TIMEOUT = 1800.0
+
+
+class Account:
+    def __init__(self, key: str, url: str, sandbox_url: str | None) -> None:
+        # In its debug mode the SDK would only pretend to create and to kill.
+        self._api = ApiParams(
+            api_key=key,
+            api_url=url,
+            sandbox_url=sandbox_url,
+            debug=False,
+            retries=_RETRIES,
+            request_timeout=_REQUEST_TIMEOUT,
+        )
+        self._handles: dict[tuple[str, str], AsyncSandbox] = {}
+        self._templates: set[str] = set()
+        self._building = defaultdict[str, anyio.Lock](anyio.Lock)
+
+    async def template_for(self, image: str) -> str:
+        """E2B boots only templates. One is built for each image name, once for the account."""
+        name = f"sandlease-{hashlib.sha256(image.encode()).hexdigest()[:24]}"
+        async with self._building[name]:
+            if name not in self._templates:
+                with translated(), _refusing(image):
+                    if not await AsyncTemplate.exists(name, **self._api):
+                        recipe = AsyncTemplate().from_image(image)
+                        await AsyncTemplate.build(recipe, name, **self._api)
+                self._templates.add(name)
+        return name
+
+    async def create(
+        self, request: Request, template: str, timeout: int, paused_retention: int
+    ) -> SandboxInfo:
+        ref, spec = request.ref, request.spec
+        network = e2b.SandboxNetworkOpts(allow_public_traffic=False)
+        if (hosts := allowed_hosts(spec.network)) is not None:
+            network.update({"allow_out": hosts, "deny_out": [e2b.ALL_TRAFFIC]})
+
+        async def ask() -> AsyncSandbox:
+            return await AsyncSandbox.create(
+                template,
+                timeout,
+                metadata=labels_for(ref),
+                network=network,
+                lifecycle={"on_timeout": "kill", "paused_retention": paused_retention},
+                volume_mounts={m.target: _name(request.drives[m.drive]) for m in spec.drives},
+                idempotency_key=_name(ref),
+                cpu_count=int(spec.cpus) if spec.cpus else None,
+                memory_mb=spec.memory and spec.memory >> 20,
+                **self._api,
+            )
+
+        with translated(), contextlib.suppress(httpx.TransportError):
+            self._handles[ref.key, ref.ledger] = await ask()
+        try:
+            # If only the reply was lost, the idempotency key gets the same sandbox.
+            handle = self._handles.get((ref.key, ref.ledger)) or await ask()
+            self._handles[ref.key, ref.ledger] = handle
+            return await handle.get_info()
+        except Exception as error:
+            # Anything but a plain outage would tell the core that nothing was made.
+            raise ProviderUnavailable(str(as_ours(error))) from error
+
+    async def find(self, ledger: str) -> list[Ref]:
+        infos = await self._list({LEDGER_LABEL: ledger})
+        return [Ref(info.metadata.get(KEY_LABEL, ""), ledger, info.sandbox_id) for info in infos]
+
+    async def look_up(self, ref: Ref) -> SandboxInfo | None:
+        """A listing can lag both ways, so it only supplies ids to ask about."""
+        handle = self._handles.get((ref.key, ref.ledger))
+        known = ref.native or (handle.sandbox_id if handle else None)
+        ids = [known] if known else [each.sandbox_id for each in await self._list(labels_for(ref))]
+        for sandbox_id in ids:
+            with translated(), contextlib.suppress(e2b.SandboxNotFoundException):
+                info = await AsyncSandbox.get_info(sandbox_id, **self._api)
+                if is_ours(ref, info.metadata):
+                    return info
+        return None
+
+    async def kill(self, ref: Ref) -> None:
+        if info := await self.look_up(ref):
+            with translated():
+                await AsyncSandbox.kill(info.sandbox_id, **self._api)
+        self.forget(ref)
+
+    async def set_timeout(self, ref: Ref, timeout: int) -> SandboxInfo:
+        """Return what was really granted. A paused sandbox has no timeout, and is left alone."""
+        info = await self._require(ref)
+        if info.state == "paused":
+            return info
+        with translated():
+            await AsyncSandbox.set_timeout(info.sandbox_id, timeout, **self._api)
+            return await AsyncSandbox.get_info(info.sandbox_id, **self._api)
+
+    async def pause(self, ref: Ref) -> None:
+        with translated():
+            await AsyncSandbox.pause(await self._id(ref), **self._api)
+
+    async def resume(self, ref: Ref, timeout: int) -> None:
+        with translated():
+            handle = await AsyncSandbox.connect(await self._id(ref), timeout, **self._api)
+        self._handles[ref.key, ref.ledger] = handle
+
+    async def set_network(self, ref: Ref, network: Network) -> None:
+        rules = e2b.SandboxNetworkUpdate(allow_out=[], deny_out=[])
+        if (hosts := allowed_hosts(network)) is not None:
+            rules = {"allow_out": hosts, "deny_out": [e2b.ALL_TRAFFIC]}
+        with translated():
+            await AsyncSandbox.update_network(await self._id(ref), rules, **self._api)
+
+    async def metrics(self, ref: Ref) -> Metrics:
+        with translated():
+            samples = await AsyncSandbox.get_metrics(await self._id(ref), **self._api)
+        if not samples:
+            return Metrics()
+        return Metrics(memory_bytes=samples[-1].mem_used, disk_bytes=samples[-1].disk_used)
+
+    async def snapshot(self, ref: Ref, snapshot: Ref) -> str:
+        patient: ApiParams = {**self._api, "request_timeout": _SNAPSHOT_TIMEOUT}
+        with translated():
+            taken = await AsyncSandbox.create_snapshot(
+                await self._id(ref), _name(snapshot), mode="filesystem", **patient
+            )
+        return taken.snapshot_id
+
+    async def delete_snapshot(self, snapshot: Ref) -> None:
+        with translated():
+            await AsyncSandbox.delete_snapshot(_name(snapshot), **self._api)
+
+    async def create_volume(self, drive: Ref) -> str:
+        with translated():
+            return (await AsyncVolume.create(_name(drive), **self._api)).volume_id
+
+    async def delete_volume(self, drive: Ref) -> None:
+        with translated():
+            for volume in await AsyncVolume.list(**self._api):
+                if volume.name == _name(drive):
+                    await AsyncVolume.destroy(volume.volume_id, **self._api)
+
+    async def open_exec(self, ref: Ref, command: Command) -> Exec:
+        if (handle := self._handles.get((ref.key, ref.ledger))) is None:
+            # Connecting would wake a paused sandbox, and lengthens a timeout to the one given.
+            info = await self._require(ref)
+            if info.state == "paused":
+                raise SandboxPaused("the sandbox is paused at E2B: resume it first")
+            await self.resume(ref, max(1, math.floor(info.end_at.timestamp() - time.time())))
+            handle = self._handles[ref.key, ref.ledger]
+        return await EnvdExec.open(handle, command)
+
+    def forget(self, ref: Ref) -> None:
+        self._handles.pop((ref.key, ref.ledger), None)
+
+    async def _list(self, metadata: dict[str, str]) -> list[SandboxInfo]:
+        pages, infos = AsyncSandbox.list(e2b.SandboxQuery(metadata=metadata), **self._api), []
+        with translated():
+            while pages.has_next:
+                infos += await pages.next_items()
+        return infos
+
+    async def _require(self, ref: Ref) -> SandboxInfo:
+        if info := await self.look_up(ref):
+            return info
+        raise SandboxGone("E2B no longer has the sandbox")
+
+    async def _id(self, ref: Ref) -> str:
+        return ref.native or (await self._require(ref)).sandbox_id
+
+
+def _name(ref: Ref) -> str:
+    """Snapshots and volumes take no labels, so their names say whose they are."""
+    return f"{ref.key}-{ref.ledger}"
+
+
+@contextlib.contextmanager
+def _refusing(image: str) -> Iterator[None]:
+    try:
+        yield
+    except (e2b.BuildException, e2b.TemplateException) as error:
+        if re.match(r"5\d\d: ", str(error)):
+            raise
+        raise ImageRefused(f"E2B built no template from {image}: {error}") from error

@@ -1,0 +1,177 @@
+"""One program in a guest, run by envd.
+
+The SDK's `commands` decodes output as text, and its `pty` can start only bash. So this uses the
+generated client beneath them, which carries exact bytes.
+"""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Awaitable
+from typing import Literal, Self
+
+import anyio
+import e2b
+from connectrpc.code import Code
+from connectrpc.errors import ConnectError
+from e2b.envd.client_async import as_stream, create_rpc_client
+from e2b.envd.process import process_connect
+from e2b.envd.process import process_pb as pb
+from e2b.envd.rpc import handle_rpc_exception
+from e2b.envd.utils import authentication_header
+from e2b.envd.versions import ENVD_DEFAULT_USER
+from protobuf import Oneof
+
+from sandlease.contract import Command, Exit, Output, Terminal
+from sandlease.contract.shell import Exec
+from sandlease.errors import SandboxGone, Unsupported
+from sandlease.providers.e2b.failures import as_ours
+
+_PIECE = 1 << 20
+_KEEPALIVE = {"Keepalive-Ping-Interval": "50"}
+_TIME_TO_HANG_UP = 5.0
+_NOBODY_READS = (Code.NOT_FOUND, Code.INTERNAL, Code.FAILED_PRECONDITION)
+_SIGNALS = {f"signal: {signal.strsignal(each)}".lower(): each for each in signal.Signals}
+
+
+class EnvdExec(Exec):
+    def __init__(self, sandbox: e2b.AsyncSandbox, command: Command) -> None:
+        self._command = command
+        self._rpc = create_rpc_client(
+            process_connect.ProcessClient, sandbox.envd_api_url, sandbox.connection_config
+        )
+        self._is_stdin_open = command.stdin and not command.terminal
+        self._pid = 0
+        self._sending: asyncio.Task[None] | None = None
+        # A task of its own reads the stream, which a cancelled `receive` would otherwise break.
+        self._found, self._events = anyio.create_memory_object_stream[
+            Output | Exit | Exception | None
+        ]()
+        self._reader = asyncio.create_task(self._read())
+
+    @classmethod
+    async def open(cls, sandbox: e2b.AsyncSandbox, command: Command) -> Self:
+        if command.user and ":" in command.user:
+            raise Unsupported(f"E2B takes a user's name, without a group: {command.user!r}")
+        process = cls(sandbox, command)
+        try:
+            if isinstance(first := await process._events.receive(), Exception):
+                raise first
+        except BaseException:
+            await process.aclose()
+            raise
+        return process
+
+    async def receive(self) -> Output | Exit:
+        event = await anext(self._events, None)
+        if isinstance(event, Output | Exit):
+            return event
+        raise event or SandboxGone("E2B ended the command's stream before the command")
+
+    async def send(self, data: bytes) -> None:
+        """As with a pipe, the last piece isn't waited for, and the next call tells how it went.
+
+        Otherwise a command that exits on what it read would seem not to have got it.
+        """
+        for start in range(0, len(data), _PIECE):
+            piece = data[start : start + _PIECE]
+            if self._command.terminal:
+                typed = pb.ProcessInput(input=Oneof[Literal["pty"], bytes]("pty", piece))
+            else:
+                typed = pb.ProcessInput(input=Oneof[Literal["stdin"], bytes]("stdin", piece))
+            request = pb.SendInputRequest(process=self._selector, input=typed)
+            await self._flush()
+            self._sending = asyncio.create_task(self._call(self._rpc.send_input(request)))
+
+    async def close_stdin(self) -> None:
+        if self._is_stdin_open:
+            with contextlib.suppress(BrokenPipeError):
+                await self._flush()
+            self._is_stdin_open = False
+            await self._call(self._rpc.close_stdin(pb.CloseStdinRequest(process=self._selector)))
+
+    async def resize(self, terminal: Terminal) -> None:
+        request = pb.UpdateRequest(process=self._selector, pty=_pty(terminal))
+        with contextlib.suppress(BrokenPipeError):
+            await self._call(self._rpc.update(request))
+
+    async def aclose(self) -> None:
+        self._events.close()
+        self._reader.cancel()
+        with anyio.move_on_after(_TIME_TO_HANG_UP, shield=True), contextlib.suppress(Exception):
+            await asyncio.wait([self._reader])
+            if self._pid:  # envd would keep a relay of ours waiting for input for ever
+                await self.close_stdin()
+        if self._sending:
+            self._sending.cancel()
+            self._sending.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+    async def _flush(self) -> None:
+        if sending := self._sending:
+            await asyncio.wait([sending])
+            if sending.cancelled():
+                raise BrokenPipeError("the command's connection was closed")
+            sending.result()
+
+    @property
+    def _selector(self) -> pb.ProcessSelector:
+        return pb.ProcessSelector(selector=Oneof[Literal["pid"], int]("pid", self._pid))
+
+    async def _read(self) -> None:
+        with self._found, contextlib.suppress(anyio.BrokenResourceError):
+            try:
+                await self._relay()
+            except ConnectError as error:
+                await self._found.send(self._explain(error))
+
+    async def _relay(self) -> None:
+        command = self._command
+        request = pb.StartRequest(
+            process=pb.ProcessConfig(cmd=command.argv[0], args=[*command.argv[1:]], cwd="/"),
+            pty=_pty(command.terminal) if command.terminal else None,
+            stdin=command.stdin,
+        )
+        headers = authentication_header(ENVD_DEFAULT_USER, command.user) | _KEEPALIVE
+        async with contextlib.aclosing(
+            as_stream(self._rpc.start(request, headers=headers))
+        ) as replies:
+            async for reply in replies:
+                match reply.event.event.value if reply.event and reply.event.event else None:
+                    case pb.ProcessEvent.StartEvent() as start:
+                        self._pid = start.pid
+                        await self._found.send(None)
+                    case pb.ProcessEvent.DataEvent() as data if data.output:
+                        is_error = data.output.field == "stderr"
+                        output = Output("stderr" if is_error else "stdout", data.output.value)
+                        await self._found.send(output)
+                    case pb.ProcessEvent.EndEvent() as end:
+                        self._is_stdin_open = False
+                        await self._found.send(_exit(end))
+
+    async def _call(self, call: Awaitable[object]) -> None:
+        try:
+            await call
+        except ConnectError as error:
+            if isinstance(error.__cause__, asyncio.CancelledError):
+                raise error.__cause__ from None  # the client passes it off as its own error
+            if error.code in _NOBODY_READS:
+                raise BrokenPipeError(error.message) from None
+            raise self._explain(error) from error
+
+    def _explain(self, error: ConnectError) -> Exception:
+        if error.code is Code.UNAUTHENTICATED and "username" in error.message:
+            return Unsupported(f"the sandbox has no user named {self._command.user!r}")
+        if self._pid or error.code is Code.UNAVAILABLE:
+            return SandboxGone(f"the connection to the sandbox at E2B broke: {error.message}")
+        return as_ours(handle_rpc_exception(error))
+
+
+def _pty(terminal: Terminal) -> pb.PTY:
+    return pb.PTY(size=pb.PTY.Size(rows=terminal.rows, cols=terminal.columns))
+
+
+def _exit(end: pb.ProcessEvent.EndEvent) -> Exit:
+    """After a signal envd gives -1, and names the signal only in words."""
+    if end.exit_code < 0:
+        return Exit(128 + _SIGNALS.get(end.status, signal.SIGKILL))
+    return Exit(end.exit_code)

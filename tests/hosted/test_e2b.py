@@ -1,0 +1,226 @@
+"""The provider and the real SDK, against `sandlease serve`. Control calls pass a faulty front."""
+
+import contextlib
+import dataclasses
+import http.server
+import json
+import os
+import re
+import secrets
+import threading
+import time
+
+import httpx
+import pytest
+
+from sandlease import Drive, Sandbox
+from sandlease.errors import (
+    CredentialsRejected,
+    ImageRefused,
+    QuotaExceeded,
+    Unsupported,
+)
+from sandlease.providers.e2b import E2bProvider
+from sandlease.testing import ProviderConformance
+from tests.hosted.live import is_live
+from tests.hosted.scenarios import FaultScenarios, refusal_of
+from tests.hosted.standins.faults import Faults
+from tests.local.conftest import refusal
+from tests.support.machine import kill_wardens
+from tests.support.requirements import require, require_modules
+from tests.support.server import Server
+
+require_modules("e2b")
+
+CREATE = "POST /v2/sandboxes$"
+OPERATIONS = {CREATE: "create", "GET /v2/sandboxes": "list", "DELETE /sandboxes/": "delete"}
+
+
+class Front(http.server.ThreadingHTTPServer):
+    """Passes control calls on to the server, unless a fault or a canned answer comes first."""
+
+    def __init__(self, server):
+        super().__init__(("127.0.0.1", 0), Relay)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.sandbox_url, self.secret, self.origin = server.url, server.token, server.client()
+        self.faults, self.seen, self.canned = Faults(), [], {}
+
+    def records(self):
+        return self.origin.get("/v1/sandboxes").json()["items"]
+
+    def billed(self):
+        return [record["id"] for record in self.records()]
+
+    @contextlib.contextmanager
+    def answering(self, request, status, body, times=10**6):
+        self.canned[request] = (httpx.Response(status, json=body) for _ in range(times))
+        try:
+            yield
+        finally:
+            del self.canned[request]
+
+    def sent(self, request):
+        return [json.loads(body) for line, body in self.seen if re.match(request, line)]
+
+    def answer(self, method, path, headers, body):
+        """None hangs up."""
+        line = f"{method} {path}"
+        self.seen.append((line, body))
+        operation = next((name for it, name in OPERATIONS.items() if re.match(it, line)), "other")
+        if status := self.faults.refusal(operation):
+            return httpx.Response(status, json=failure(status))
+        if operation == "list" and self.faults.listing_lags:
+            return httpx.Response(200, json=[])
+        for request, answers in list(self.canned.items()):
+            if re.match(request, line) and (answer := next(answers, None)):
+                return answer
+        # The server builds no templates, so `base` stands in for any that was built here.
+        body = re.sub(rb'"sandlease-[0-9a-f]{24}"', b'"base"', body)
+        answer = self.origin.request(method, path, headers=headers, content=body)
+        return None if operation == "create" and self.faults.drop_create_reply else answer
+
+
+class Relay(http.server.BaseHTTPRequestHandler):
+    def relay(self):
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        body = self.rfile.read(int(headers.pop("content-length", 0)))
+        if answer := self.server.answer(self.command, self.path, headers, body):
+            with contextlib.suppress(ConnectionError):
+                self.send_response_only(answer.status_code)
+                for header in {**answer.headers, "connection": "close"}.items():
+                    self.send_header(*header)
+                self.end_headers()
+                self.wfile.write(answer.content)
+
+    do_GET = do_POST = do_PUT = do_DELETE = relay
+
+
+def failure(status, message="made up by the test"):
+    return {"code": status, "message": message}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    flags = ("--network", "*,127.0.0.1,192.0.2.1", "--allow-image", "127.0.0.1:*")
+    require(refusal() is None, "needs local sandboxes")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith("E2B_") or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        patch.setenv("E2B_DOMAIN", "localhost")
+        client = tmp_path_factory.mktemp("e2b-client")
+        patch.setenv("SANDLEASE_HOME", str(client / "home"))
+        with Server(tmp_path_factory.mktemp("e2b-vendor"), *flags) as server:
+            yield server
+            kill_wardens(client)
+
+
+@pytest.fixture(scope="module")
+def vendor(server):
+    with Front(server) as front, front.origin:
+        threading.Thread(target=front.serve_forever, args=[0.05], daemon=True).start()
+        yield front
+        front.shutdown()
+
+
+def provider_for(vendor, settling_time):
+    addresses = {"api_url": vendor.url, "sandbox_url": vendor.sandbox_url}
+    return E2bProvider(api_key=vendor.secret, settling_time=settling_time, **addresses)
+
+
+class TestConformance(ProviderConformance):
+    bulk_bytes = 4 << 20
+    many_files = 100
+    other_user = "nobody"
+    cpu_limit = 1
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def provider(cls, request):
+        if is_live(request, "e2b"):
+            return E2bProvider()
+        return provider_for(request.getfixturevalue("vendor"), settling_time=2)
+
+    @pytest.fixture(autouse=True)
+    def _within_this_accounts_rights(self, request):
+        name = "" if is_live(request, "e2b") else request.node.name
+        if "memory_limit" in name or "cpu_limit" in name:
+            require(refusal(memory="64MiB", cpus=1) is None, "needs a cgroup of its own")
+        if "user" in name:
+            require(refusal(user="1000") is None, "needs subordinate ids")
+
+    @pytest.fixture(autouse=True)
+    def _with_a_way_back_here(self, request):
+        if is_live(request, "e2b"):
+            require("outside" not in request.fixturenames, "needs a server that E2B can reach")
+
+    def test_a_command_over_the_memory_limit_has_a_typed_cause(self, options):
+        """The limit holds, but E2B gives no cause for a kill."""
+        with Sandbox.ephemeral(**options, memory="64MiB") as box:
+            assert box.run("head -c 256M /dev/zero | tail -n 1 >/dev/null").exit_code == 137
+
+    def test_a_drive_outlives_its_sandboxes(self, provider, options):
+        """E2B has no read-only mount, so that is refused."""
+        name = f"drive-{secrets.token_hex(4)}"
+        drive = Drive.create(name, provider=provider)
+        with Sandbox.ephemeral(**options, drives=[f"{name}:/data"]) as writer:
+            writer.files.write("/data/file", "kept")
+        with Sandbox.ephemeral(**options, drives=[f"{name}:/data"]) as reader:
+            assert reader.files.read_text("/data/file") == "kept"
+        assert ":ro" in str(refusal_of(provider, drives=[f"{name}:/data:ro"]))
+        drive.delete()
+
+
+class TestFaults(FaultScenarios):
+    @pytest.fixture
+    def provider(self, vendor):
+        vendor.seen.clear()
+        return provider_for(vendor, settling_time=10)
+
+    def test_a_brief_outage_is_ridden_out(self, vendor, provider, added):
+        with vendor.answering(CREATE, 503, failure(503), 2), Sandbox.ephemeral(provider=provider):
+            assert (len(vendor.sent(CREATE)), len(added())) == (3, 1)
+
+    def test_a_full_quota_and_a_bad_request_are_no_outage(self, vendor, provider):
+        with vendor.answering(CREATE, 429, failure(429, "too many concurrent sandboxes")):
+            assert type(refusal_of(provider)) is QuotaExceeded
+        with vendor.answering(CREATE, 400, failure(400, "odd memory")):
+            reason = refusal_of(provider)
+        assert (type(reason), "odd memory" in str(reason)) == (Unsupported, True)
+        assert "whole cores" in str(refusal_of(provider, cpus=0.5))
+        assert "example.com:443" in str(refusal_of(provider, network=["example.com:443"]))
+
+    def test_a_missing_or_wrong_key_names_the_fix(self, provider):
+        for key in (None, "e2b_" + "0" * 40):
+            reason = refusal_of(dataclasses.replace(provider, api_key=key))
+            assert isinstance(reason, CredentialsRejected)
+            assert "E2B_API_KEY" in str(reason)
+
+    def test_the_vendors_deadline_follows_the_lease(self, vendor, provider):
+        with Sandbox.ephemeral(provider=provider) as box:
+            assert 200 < vendor.records()[0]["expires_in"] <= 300
+            box.detach()
+            theirs = vendor.records()[0]["expires_in"]
+            assert 3000 < theirs <= 3600
+            assert box.expires_at.timestamp() - time.time() == pytest.approx(theirs, abs=60)
+            box.destroy()
+
+    def test_an_image_is_built_into_a_template_once(self, vendor, provider):
+        image = "example.com/tools:1"
+        assert isinstance(refusal_of(provider, image=image), ImageRefused)
+
+        ids = {"templateID": "t", "buildID": "b"}
+        asked = ids | {"public": False, "names": [], "tags": [], "aliases": []}
+        built = ids | {"status": "ready", "logs": [], "logEntries": []}
+        with (
+            vendor.answering("GET /templates/aliases/", 404, failure(404)),
+            vendor.answering("POST /v3/templates", 202, asked),
+            vendor.answering("POST /v2/templates/t/builds/b", 202, {}),
+            vendor.answering("GET /templates/t/builds/b/status", 200, built),
+        ):
+            for _ in range(2):
+                Sandbox.create(provider=provider, image=image).destroy()
+
+        (template,) = vendor.sent("POST /v3/templates")
+        assert [build["fromImage"] for build in vendor.sent("POST /v2/templates/")] == [image]
+        assert [create["templateID"] for create in vendor.sent(CREATE)] == [template["name"]] * 2
