@@ -1,0 +1,1 @@
+from tests.support.vm import vm_provider  # noqa: F401

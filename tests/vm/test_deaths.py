@@ -1,0 +1,48 @@
+"""A VM that ends says why, and comes back if it was asked to."""
+
+import json
+
+import pytest
+
+from sandlease import Sandbox, SandboxGone
+from tests.support.waiting import wait_until
+from tests.vm.host import boot_folder, qemu_of
+
+PANIC = "echo c >/proc/sysrq-trigger"
+
+
+def history(box):
+    return [(error.code, error.fatal, error.instance) for error in Sandbox.get(box.id).errors]
+
+
+def test_a_panic_is_restarted_on_the_same_files(vm_provider):
+    with Sandbox.ephemeral(provider=vm_provider, restart="on-failure") as box:
+        with pytest.raises(SandboxGone, match="kernel panicked: sysrq") as raised:
+            box.run(f"echo kept >file; sync; {PANIC}")
+        assert raised.value.retryable
+        assert box.run("cat file").stdout == "kept\n"
+        assert history(box) == [("VM_EXITED", False, 1)]
+
+
+def test_a_killed_qemu_is_noticed_with_nobody_asking(vm_provider):
+    with Sandbox.ephemeral(provider=vm_provider) as box:
+        qemu_of(box).kill()
+        wait_until(lambda: Sandbox.get(box.id).status == "failed", "the failure")
+        with pytest.raises(SandboxGone, match="QEMU was killed by signal 9"):
+            box.run("true")
+    assert history(box) == [("VM_EXITED", True, 1)]
+
+
+def test_after_the_host_rebooted_connect_boots_it_again(vm_provider):
+    with Sandbox.ephemeral(provider=vm_provider) as box:
+        box.run("echo kept >file; sync", check=True)
+        record = boot_folder(box).with_name("record")
+        earlier = record.with_name("earlier")
+        earlier.write_text(json.dumps({**json.loads(record.read_text()), "host_boot": "earlier"}))
+        earlier.replace(record)
+        qemu = qemu_of(box)
+        qemu.terminate()
+        wait_until(lambda: not qemu.is_running(), "the end of QEMU")
+        with Sandbox.connect(box.id) as again:
+            assert again.run("cat file").stdout == "kept\n"
+        assert not any(fatal for _, fatal, _ in history(box))
