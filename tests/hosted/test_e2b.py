@@ -9,6 +9,7 @@ import re
 import secrets
 import threading
 import time
+from pathlib import Path
 
 import httpx
 import pytest
@@ -26,9 +27,10 @@ from tests.hosted.live import is_live
 from tests.hosted.scenarios import FaultScenarios, refusal_of
 from tests.hosted.standins.faults import Faults
 from tests.local.conftest import refusal
-from tests.support.machine import kill_wardens
+from tests.support.machine import wardens
 from tests.support.requirements import require, require_modules
 from tests.support.server import Server
+from tests.support.waiting import wait_until
 
 require_modules("e2b")
 
@@ -108,11 +110,9 @@ def server(tmp_path_factory):
             if name.startswith("E2B_") or name.lower().endswith("_proxy"):
                 patch.delenv(name)
         patch.setenv("E2B_DOMAIN", "localhost")
-        client = tmp_path_factory.mktemp("e2b-client")
-        patch.setenv("SANDLEASE_HOME", str(client / "home"))
+        patch.setenv("SANDLEASE_HOME", str(tmp_path_factory.mktemp("e2b-client") / "home"))
         with Server(tmp_path_factory.mktemp("e2b-vendor"), *flags) as server:
             yield server
-            kill_wardens(client)
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +120,9 @@ def vendor(server):
     with Front(server) as front, front.origin:
         threading.Thread(target=front.serve_forever, args=[0.05], daemon=True).start()
         yield front
+        # They leave once every delete is confirmed, which takes the vendor.
+        home = Path(os.environ["SANDLEASE_HOME"])
+        wait_until(lambda: not wardens(home), "the wardens' leaving", 120)
         front.shutdown()
 
 

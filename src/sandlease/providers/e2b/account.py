@@ -42,8 +42,15 @@ class Account:
             request_timeout=_REQUEST_TIMEOUT,
         )
         self._handles: dict[tuple[str, str], AsyncSandbox] = {}
+        self._is_key_proven = False
         self._templates: set[str] = set()
         self._building = defaultdict[str, anyio.Lock](anyio.Lock)
+
+    async def require_key(self) -> None:
+        """A key that never worked could never confirm that its create left nothing."""
+        if not self._is_key_proven:
+            await self.find("nobody")
+            self._is_key_proven = True
 
     async def template_for(self, image: str) -> str:
         """E2B boots only templates. One is built for each image name, once for the account."""

@@ -72,7 +72,6 @@ class E2bProvider(Provider):
         return f"{self._url} {self.team or account_of(self._key)}"
 
     async def check(self, spec: Spec) -> None:
-        await self._account()
         allowed_hosts(spec.network)
         if spec.cpus and spec.cpus % 1:
             raise Unsupported(f"E2B gives whole cores, so cpus can't be {spec.cpus:g}")
@@ -80,6 +79,7 @@ class E2bProvider(Provider):
             raise Unsupported("E2B gives memory in whole MiB")
         if any(mount.read_only or mount.subpath for mount in spec.drives):
             raise Unsupported("E2B mounts a drive whole and writable, with no :ro or sub-path")
+        await (await self._account()).require_key()
 
     async def prepare(self, image: Image | None) -> str | None:
         if image is None or image.name is None:
