@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,15 +15,19 @@ _BROKEN = (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError)
 
 @contextlib.contextmanager
 def socket_address(path: Path) -> Iterator[str]:
-    """An address for `bind` or `connect` that fits in 108 bytes, however deep the home is."""
-    if sys.platform != "linux" or len(os.fsencode(path)) < 100:
+    """An address for `bind` or `connect` that fits in 104 bytes, however deep the home is."""
+    if len(os.fsencode(path)) < 100:
         yield str(path)
-        return
-    folder = os.open(path.parent, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{folder}/{path.name}"
-    finally:
-        os.close(folder)
+    elif sys.platform == "linux":
+        folder = os.open(path.parent, os.O_PATH)
+        try:
+            yield f"/proc/self/fd/{folder}/{path.name}"
+        finally:
+            os.close(folder)
+    else:
+        with tempfile.TemporaryDirectory(dir="/tmp") as short:
+            os.symlink(path.parent, f"{short}/to")
+            yield f"{short}/to/{path.name}"
 
 
 async def relay(one: ByteStream, other: ByteStream) -> None:
