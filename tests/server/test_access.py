@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 from tests.server.calls import create, events, listed, name_of, ok, refused, run, secret_of, status
+from tests.support.waiting import wait_until
 
 _BODIES = {
     "run_command": {"command": "true"},
@@ -101,6 +102,19 @@ def test_a_shared_pool_serves_every_token_and_obeys_its_maker(api, other):
     assert refused(other.put(path, json={"size": 0})) == (403, "ACCESS_DENIED")
     assert refused(other.delete(path)) == (403, "ACCESS_DENIED")
     assert refused(api.delete(path)) == (409, "IN_USE")
+
+
+def test_a_pools_maker_cannot_enter_a_member_before_or_after_anothers_claim(api, other):
+    ok(api.put("/v1/pools/shared.one", json={"size": 1, "max_size": 1}))
+    (spare,) = wait_until(lambda: listed(api, status="running"), "a member")
+    path, command = f"/v1/sandboxes/{spare['id']}/commands", {"command": "true"}
+    before = api.post(path, json=command)
+    claimed = ok(other.post("/v1/pools/shared.one/claims", json={"env": {"WHOSE": "mine"}}))
+
+    assert claimed["id"] == spare["id"]
+    assert api.post(path, json=command).status_code == 404
+    assert refused(before) == (403, "ACCESS_DENIED")
+    assert run(other, claimed["id"], "echo $WHOSE")["stdout"] == "mine\n"
 
 
 def test_an_admin_sees_and_destroys_but_does_not_enter(api, connect):

@@ -102,9 +102,12 @@ class Tenant:
         boxes = self.fleet.boxes
         box = boxes.get(name_or_id)
         if box is None or not self.space.owns(box.info.labels):
-            sandbox_id = (await self._find(name_or_id, self.space.owns)).id
-            box = boxes.get(sandbox_id) or boxes.setdefault(
-                sandbox_id, Box(await connect(self.fleet.core, sandbox_id), self.fleet.policy)
+            info = await self._find(name_or_id, self.space.owns)
+            # The core refuses a spare member too, but another token may claim it before it looks.
+            if info.pool is not None and LEASED not in info.labels:
+                raise AccessDenied(f"{info.id} is a pool's member: claim one to use it")
+            box = boxes.get(info.id) or boxes.setdefault(
+                info.id, Box(await connect(self.fleet.core, info.id), self.fleet.policy)
             )
         return box
 
