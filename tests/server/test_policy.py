@@ -47,6 +47,33 @@ def test_an_image_pattern_covers_every_spelling_of_a_name():
 
 
 @pytest.mark.parametrize(
+    ("glob", "name", "is_allowed"),
+    [
+        ("*", "python", True),
+        ("*", "registry.example.com/a/b:1", True),
+        ("*", "localhost/sandlease/snapshot:any", False),
+        ("*", "a.localhost/b", False),
+        ("*", "127.0.0.1/a", False),
+        ("*", "127.1/a", False),
+        ("*", "[::1]/a", False),
+        ("*", "192.0.2.1/a", False),
+        ("*/*", "registry.example.com:8080/a", False),
+        ("*", "sha256:0123", False),
+        ("127.0.0.1:*", "127.0.0.1:5000/a", True),
+        ("*.example.com/*", "registry.example.com/a/b", True),
+        ("*.example.com/*", "example.org/a.example.com/b", False),
+    ],
+)
+def test_an_image_pattern_opens_no_more_than_it_names(glob, name, is_allowed):
+    try:
+        Policy(images=(glob,)).require_image(name)
+    except AccessDenied:
+        assert not is_allowed
+    else:
+        assert is_allowed
+
+
+@pytest.mark.parametrize(
     ("content", "why"), [(json.dumps({"version": 2}), "newer"), ("{", "damaged")]
 )
 def test_a_token_file_that_cannot_be_read_is_left_alone(tmp_path, content, why):

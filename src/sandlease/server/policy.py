@@ -1,7 +1,8 @@
 """What the operator allows every token."""
 
-import fnmatch
+import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from sandlease.errors import AccessDenied
 from sandlease.images.reference import parse_reference
@@ -12,6 +13,9 @@ from sandlease.network.proxy.policy import Policy as Egress
 MAX_JSON_BYTES = 4 << 20
 MAX_OF_A_KIND = 1000
 """Pools, snapshots or drives for each token."""
+
+# A domain name with no port. Its last label is a word, so that no address passes for one.
+_PUBLIC_REGISTRY = re.compile(r".+\.(?!(?:localhost|local|internal)$)[a-z][a-z0-9-]*")
 
 
 @dataclass(frozen=True)
@@ -29,10 +33,19 @@ class Policy:
 
     def require_image(self, name: str) -> None:
         reference = parse_reference(name)
+        refusal = f"the server doesn't allow the image {name!r}"
+        # An engine takes this for the start of an id, which may be that of another's snapshot.
+        if reference.familiar.startswith("sha256:"):
+            raise AccessDenied(f"{refusal}: give its name instead of its id")
         spellings = (str(reference), reference.familiar)
-        if not any(fnmatch.fnmatchcase(each, glob) for each in spellings for glob in self.images):
+        globs = [glob for glob in self.images if any(_fits(each, glob) for each in spellings)]
+        if not globs:
+            raise AccessDenied(f"{refusal}: use one of {', '.join(self.images)}")
+        is_named = any(glob.partition("/")[0] != "*" for glob in globs)
+        if not (is_named or _PUBLIC_REGISTRY.fullmatch(reference.registry)):
             raise AccessDenied(
-                f"the server doesn't allow the image {name!r}: use one of {', '.join(self.images)}"
+                f"{refusal}, whose registry may be on its own network: "
+                f"have the server started with --allow-image '{reference.registry}/*'"
             )
 
     def require_network(self, network: Network) -> None:
@@ -52,6 +65,11 @@ class Policy:
             return False
         address = rule.host.network_address
         return Egress(self.network).objection(address, rule.port or 0, address) is None
+
+
+def _fits(name: str, glob: str) -> bool:
+    """A star in the registry's part of a glob must not stretch into a name's path."""
+    return fnmatchcase(name, glob) and fnmatchcase(name.partition("/")[0], glob.partition("/")[0])
 
 
 def _includes(wide: Rule, narrow: Rule) -> bool:
