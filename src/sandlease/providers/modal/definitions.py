@@ -1,0 +1,55 @@
+"""Our images, networks and drives, as the SDK's objects."""
+
+import os
+from pathlib import Path
+
+import modal
+
+from sandlease.contract import Ref, Request
+from sandlease.errors import ImageRefused
+from sandlease.model.image import Image
+from sandlease.model.spec import Network
+from sandlease.providers.modal.network import routes_for
+
+
+def name_of(ref: Ref) -> str:
+    """A copied home has our keys, so a name holds the ledger too."""
+    return f"{ref.key}.{ref.ledger}"
+
+
+def recipe_for(image: Image | None) -> modal.Image:
+    if image is None:
+        return modal.Image.debian_slim()
+    if image.name:
+        # The SDK pastes the name into a Dockerfile.
+        if len(image.name.split()) != 1:
+            raise ImageRefused(f"{image.name!r} is no image's name")
+        base = modal.Image.from_registry(image.name)
+    else:
+        dockerfile = Path(image.context or "", image.dockerfile)
+        if not dockerfile.is_file():
+            raise ImageRefused(f"{dockerfile} doesn't exist")
+        base = modal.Image.from_dockerfile(dockerfile, context_dir=image.context)
+    # Modal would run it, with our command as its arguments.
+    return base.entrypoint([])
+
+
+def policy_for(network: Network) -> modal.OutboundPolicy:
+    if network == "public":
+        return modal.OutboundPolicy(routes=[modal.OutboundRoute.any()])
+    names, blocks = routes_for(network)
+    routes = [modal.OutboundRoute.ip(cidrs=blocks)] if blocks else []
+    if names:
+        routes.append(modal.OutboundRoute.tls(domains=names))
+    return modal.OutboundPolicy(routes=[*routes, modal.OutboundRoute.any().block()])
+
+
+def volumes_for(
+    request: Request, environment: str | None, client: modal.Client
+) -> dict[str | os.PathLike[str], modal.Volume | modal.CloudBucketMount]:
+    return {
+        mount.target: modal.Volume.from_name(
+            name_of(request.drives[mount.drive]), environment_name=environment, client=client
+        ).with_mount_options(read_only=mount.read_only)
+        for mount in request.spec.drives
+    }

@@ -1,0 +1,213 @@
+"""The provider and the real SDK, against a gRPC stand-in on loopback."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from sandlease import Drive, Sandbox
+from sandlease.errors import (
+    CredentialsRejected,
+    ImageRefused,
+    ProviderUnavailable,
+    QuotaExceeded,
+    SandboxGone,
+    Throttled,
+    Unsupported,
+)
+from sandlease.providers.modal import ModalProvider
+from sandlease.testing import ProviderConformance
+from sandlease.testing.inventory import Inventory
+from tests.hosted.live import is_live
+from tests.hosted.scenarios import FaultScenarios, refusal_of
+from tests.local.conftest import refusal
+from tests.support.machine import kill_wardens
+from tests.support.requirements import require, require_modules
+from tests.support.waiting import wait_until
+
+require_modules("modal")
+
+
+@pytest.fixture(scope="module")
+def vendor(tmp_path_factory):
+    require(refusal() is None, "needs local sandboxes")
+    client = tmp_path_factory.mktemp("modal-client")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith("MODAL_") or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        # The SDK reads this file when it is imported, which an earlier test may have done.
+        patch.setenv("MODAL_TOKEN_SECRET", "")
+        patch.setenv("MODAL_CONFIG_PATH", str(client / "modal.toml"))
+        patch.setenv("SANDLEASE_HOME", str(client / "home"))
+        from tests.hosted.standins.modal import Modal
+
+        with Modal(tmp_path_factory.mktemp("modal")) as vendor:
+            patch.setenv("MODAL_SERVER_URL", vendor.url)
+            patch.setenv("MODAL_STREAMS_URL", vendor.url)
+            yield vendor
+            kill_wardens(client)
+
+
+def provider_for(vendor, **settings):
+    return ModalProvider(token_id="ak-stand-in", token_secret=vendor.secret, **settings)
+
+
+def newest(vendor):
+    return list(vendor.machines.values())[-1]
+
+
+class TestConformance(ProviderConformance):
+    bulk_bytes = 2 << 20
+    many_files = 100
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def provider(cls, request):
+        if is_live(request, "modal"):
+            cls.memory_limit = 256 << 20
+            return ModalProvider()
+        return provider_for(request.getfixturevalue("vendor"), settling_time=5)
+
+    @pytest.fixture(autouse=True)
+    def _where_it_can_run(self, request):
+        if is_live(request, "modal"):
+            require("outside" not in request.fixturenames, "needs a server that Modal can reach")
+        elif "memory_limit" in request.node.name or "cpu_limit" in request.node.name:
+            require(refusal(memory="64MiB", cpus=1) is None, "needs a cgroup of its own")
+
+    def test_a_command_over_the_memory_limit_has_a_typed_cause(self, options, request):
+        """Modal gives a cause when it ends a whole sandbox. The stand-in kills only the command."""
+        if is_live(request, "modal"):
+            return super().test_a_command_over_the_memory_limit_has_a_typed_cause(options)
+        with Sandbox.ephemeral(**options, memory="64MiB") as box:
+            assert box.run("head -c 256M /dev/zero | tail -n 1 >/dev/null").exit_code == 137
+        return None
+
+
+class TestFaults(FaultScenarios):
+    @pytest.fixture
+    def provider(self, vendor):
+        return provider_for(vendor, settling_time=10)
+
+    def test_a_sandbox_gets_its_shape_and_a_fixed_deadline(self, vendor, provider):
+        for isolation, runtime in (("process", "gvisor"), ("vm", "vm")):
+            with Sandbox.ephemeral(provider=provider, isolation=isolation) as box:
+                machine = newest(vendor)
+                assert machine.record["definition"].runtime == runtime
+                assert machine.record["definition"].timeout_secs == 86400
+                box.renew("48h")
+                assert 0 <= machine.deadline - box.expires_at.timestamp() < 60
+
+    @pytest.mark.parametrize(
+        ("reason", "code"),
+        [
+            ("preempted", "PREEMPTED"),
+            ("memory_limit", "OUT_OF_MEMORY"),
+            ("timeout", "DEADLINE_PASSED"),
+        ],
+    )
+    def test_a_termination_reason_is_the_fatal_entry(self, vendor, provider, reason, code):
+        with Sandbox.ephemeral(provider=provider) as box:
+            process = box.spawn("echo started; sleep 600")
+            assert next(iter(process.stdout.lines())).strip() == "started"
+            vendor.call(vendor.end, newest(vendor), reason, "in Modal's\nwords")
+            with pytest.raises(SandboxGone, match="in Modal's words"):
+                process.wait(timeout=120)
+        wait_until(lambda: Sandbox.get(box.id).status == "deleted", "the last record", 120)
+        assert [(error.code, error.fatal) for error in Sandbox.get(box.id).errors] == [(code, True)]
+
+    def test_a_full_quota_and_a_bad_request_are_no_outage(self, vendor, provider):
+        for status, error in ((402, QuotaExceeded), (400, Unsupported)):
+            with vendor.faults.on(refusals={"create": status}):
+                assert type(refusal_of(provider)) is error
+        with vendor.faults.on(stillborn="spend_limit"):
+            assert type(refusal_of(provider)) is QuotaExceeded
+        assert "example.com:22" in str(refusal_of(provider, network=["example.com:22"]))
+        assert "whole MiB" in str(refusal_of(provider, memory=(64 << 20) + 1))
+
+    def test_a_throttle_that_the_sdk_would_wait_out_is_cut_short(
+        self, vendor, provider, monkeypatch
+    ):
+        impatient = dataclasses.replace(provider, request_timeout=2)
+        with vendor.faults.on(refusals={"create": 429}, retry_after=3600):
+            reason = refusal_of(impatient)
+            monkeypatch.setenv("MODAL_MAX_THROTTLE_WAIT", "1")
+            assert type(refusal_of(provider)) is Throttled
+        assert (type(reason), "request_timeout" in str(reason)) == (ProviderUnavailable, True)
+
+    def test_a_missing_or_wrong_token_names_the_fix(self, provider):
+        missing = refusal_of(dataclasses.replace(provider, token_secret=None))
+        wrong = dataclasses.replace(provider, token_secret="as-wrong")
+        with Inventory.open(wrong, 0) as inventory, pytest.raises(CredentialsRejected) as rejected:
+            inventory.listing()
+        assert isinstance(missing, CredentialsRejected)
+        assert all("MODAL_TOKEN_SECRET" in str(error) for error in (missing, rejected.value))
+
+    def test_names_are_admitted_for_tls_and_no_network_stays_none(self, vendor, provider):
+        with Sandbox.ephemeral(provider=provider, network=["*.example.com", "192.0.2.0/24"]):
+            blocks, names, rest = newest(vendor).record["definition"].outbound_policy.routes
+            assert (blocks.ip.cidrs, names.tls.domains) == (["192.0.2.0/24"], ["*.example.com"])
+            assert rest.any.redirect.HasField("block")
+        with Sandbox.ephemeral(provider=provider) as box:
+            box.set_network("none")
+            with pytest.raises(Unsupported, match="created without one"):
+                box.set_network("public")
+
+    def test_a_drive_is_a_volume_until_it_is_deleted(self, vendor, provider):
+        drive = Drive.create("volume", provider=provider)
+        assert len(vendor.volumes) == 1
+        drive.delete()
+        assert not vendor.volumes
+
+    def test_every_page_of_a_listing_is_read(self, provider):
+        boxes = [Sandbox.create(provider=provider) for _ in range(3)]
+        with Inventory.open(provider, 0) as inventory:
+            assert len(inventory.listing()) == 3
+        for box in boxes:
+            box.destroy()
+
+    def test_a_stalled_reader_loses_nothing(self, provider):
+        with Sandbox.ephemeral(provider=provider) as box:
+            process = box.spawn("seq 500000", max_output="64KiB")
+            chunks = iter(process.stdout)
+            first = next(chunks)
+            time.sleep(2)  # long enough for the provider to hang up, unless the machine is busy
+            assert (first + b"".join(chunks)).split() == [b"%d" % n for n in range(1, 500001)]
+
+    def test_a_name_is_built_once_and_its_entrypoint_is_not_run(self, vendor, provider):
+        assert type(refusal_of(provider, image="example.com/missing")) is ImageRefused
+        assert type(refusal_of(provider, image="example.com/a\nRUN true")) is ImageRefused
+        asked = []
+        for _ in range(2):
+            Sandbox.create(provider=provider, image="example.com/tools:1").destroy()
+            asked.append(vendor.faults.asked["build"])
+        assert asked[0] == asked[1]
+        top = vendor.images[newest(vendor).record["definition"].image_id]
+        assert "ENTRYPOINT []" in top.dockerfile_commands
+        base = vendor.images[top.base_images[0].image_id]
+        assert base.dockerfile_commands == ["FROM example.com/tools:1"]
+
+    def test_a_context_is_built_again_when_it_changes(self, vendor, provider, tmp_path):
+        (tmp_path / "Dockerfile").write_text("FROM example.com/tools:1\nCOPY data /data\n")
+        images = set()
+        for text in (b"first", b"second"):
+            (tmp_path / "data").write_bytes(text)
+            Sandbox.create(provider=provider, image=tmp_path).destroy()
+            assert text in vendor.uploads.values()
+            images.add(newest(vendor).record["definition"].image_id)
+        assert len(images) == 2
+
+
+def test_a_missing_extra_names_the_fix():
+    script = """
+import sys
+sys.modules["modal"] = None
+from sandlease.providers.modal import ModalProvider
+ModalProvider().scope()
+"""
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "pip install '.[modal]'" in ran.stderr.splitlines()[-1]
