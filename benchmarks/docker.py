@@ -64,8 +64,8 @@ def cycles(engine, size, name, archive):
         ours=lambda: our_cycle(provider=provider, image=name),
     )
     what = f"create + true + destroy, {size}"
-    report(f"Docker: {what}", times["bare"], "local", times["local"], "15x or more")
-    report(f"docker provider: {what}", times["ours"], "bare Engine API", times["bare"], "1.25x")
+    report(f"engine: {what}", times["bare"], "local", times["local"], "15x or more")
+    report(f"docker: {what}", times["ours"], "bare Engine API", times["bare"], "1.25x")
 
 
 def command(engine):
@@ -77,7 +77,7 @@ def command(engine):
             bare=lambda: bare_exec(engine.api, container, "true"),
         )
     bare_remove(engine.api, container)
-    report('docker provider: run(["true"])', times["ours"], "bare Engine API", times["bare"])
+    report('docker: run(["true"])', times["ours"], "bare Engine API", times["bare"])
 
 
 def killed_owner(engine, rounds=5):
@@ -118,8 +118,13 @@ def snapshots(engine, rounds=5):
 if __name__ == "__main__":
     with scratch_home(), running_dockerd() as dockerd:
         dockerd.load(debian_archive())
-        cycles(dockerd, "BusyBox", BUSYBOX, busybox_archive())
-        cycles(dockerd, "Debian", DEBIAN, debian_archive())
+        # These keep both wardens from leaving, and starting again, between slow rounds.
+        with (
+            Sandbox.ephemeral(provider="local"),
+            Sandbox.ephemeral(provider=dockerd.provider(), image=BUSYBOX),
+        ):
+            cycles(dockerd, "BusyBox", BUSYBOX, busybox_archive())
+            cycles(dockerd, "Debian", DEBIAN, debian_archive())
         command(dockerd)
         killed_owner(dockerd)
         snapshots(dockerd)
