@@ -248,6 +248,16 @@ def test_a_manifest_must_have_the_digest_that_was_asked_for(store):
         store.resolve(f"{address}/app@{digest(b'another manifest')}")
 
 
+def test_a_word_of_schema_1_exempts_no_manifest_from_its_digest(store):
+    registry = StandIn()
+    (listed,) = json.loads(registry.files["index.json"])["manifests"]
+    altered = json.loads(registry.files[blob_path(listed)]) | {"annotations": {"fsLayers": ""}}
+    registry.files[blob_path(listed)] = json.dumps(altered).encode()
+    with http_server(registry) as address, pytest.raises(ImageRefused, match="has the digest"):
+        store.resolve(f"{address}/app@{listed['digest']}")
+    assert store.files() == {}
+
+
 @contextlib.contextmanager
 def stalling_registry():
     """Its first download of the big layer stops halfway until `resume` is set."""

@@ -96,8 +96,9 @@ class Repository:
     async def _document(self, path: str, digest: str | None) -> bytes:
         async with self._get(path, {"Accept": ", ".join(MANIFEST_TYPES)}) as response:
             data = await _body(response)
-        digest = digest or response.headers.get("Docker-Content-Digest", "")
-        if digest.startswith("sha256:") and b'"fsLayers"' not in data:  # Schema 1 hashes otherwise.
+        if not digest and b'"fsLayers"' not in data:  # Schema 1 hashes otherwise.
+            digest = response.headers.get("Docker-Content-Digest")
+        if digest and digest.startswith("sha256:"):
             verify("a downloaded manifest or config", digest_of(data), digest)
         return data
 
