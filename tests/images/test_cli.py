@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 from sandlease import Sandbox, Snapshot
+from sandlease.model.image import Image
 from tests.support.images import BUSYBOX, archive_files, busybox_archive, layer, write_archive
 
 COMMAND = [sys.executable, "-m", "sandlease", "image"]
@@ -42,6 +43,13 @@ def test_pull_load_list_remove_and_prune(store, registry, tmp_path):
     assert done.returncode == 125
     assert "no cached image has the name or id 'absent'" in done.stderr
     assert store.files() == {}
+
+
+def test_a_loaded_archive_cant_claim_a_digest(store, tmp_path):
+    pinned = f"localhost/trusted@sha256:{'a' * 64}"
+    archive = write_archive(tmp_path / "image.tar", [layer({"a": ""})], tag=pinned)
+    assert names("load", archive) == [[]]
+    assert store.store.cached(Image.from_registry(pinned)) is None
 
 
 def test_an_image_stays_while_a_sandbox_or_a_snapshot_uses_it(store):

@@ -45,7 +45,10 @@ async def load(cache: Cache, path: Path) -> list[StoredImage]:
         async with workspace(cache) as work:
             loaded = await to_thread.run_sync(archives.load_all, Staging(cache, work), path)
             aliases = [
-                Alias(Source("name", name), image.id) for image, names in loaded for name in names
+                Alias(Source("name", name), image.id)
+                for image, names in loaded
+                for name in names
+                if not parse_reference(name).digest  # Only a pull can prove one.
             ]
             await _commit(cache, work, aliases)
     return list({image.id: image for image, _ in loaded}.values())
