@@ -178,6 +178,7 @@ def test_a_compose_build_starts_at_its_file_and_the_network_is_public(tmp_path):
         ("network_mode: host", "network_mode"),
         ("image: '${SAMPLE_METADATA_IMAGE}'", "variable in image"),
         ("}\n  second: {", "2 services"),
+        ("}\nnetworks:\n  default: {internal: true", "default network"),
     ],
 )
 def test_the_rest_of_compose_is_refused_by_name(tmp_path, service, named):

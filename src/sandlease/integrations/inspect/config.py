@@ -63,6 +63,12 @@ def _from_compose(config: ComposeConfig, folder: Path) -> dict[str, Any]:
             f"Sandlease can't honour the Compose service's {', '.join(refused)}: "
             "take that out, or describe the sandbox with a SandleaseConfig"
         )
+    # With `internal: true` there, the task means to have no way out.
+    if service.network_mode is None and (config.networks or {}).get("default"):
+        raise Unsupported(
+            "Sandlease can't honour the Compose file's settings for the default network: "
+            "take them out, and for no network give the service `network_mode: none`"
+        )
     pids = int(service.pids_limit or -1)
     return {
         "cpus": service.cpus,
