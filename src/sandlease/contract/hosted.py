@@ -21,16 +21,9 @@ from sandlease.model.spec import Spec
 KEY_LABEL = "sandlease-key"
 LEDGER_LABEL = "sandlease-ledger"
 
-# A user who can't write the root folder gets a workdir under /tmp, unless one was asked for.
-_MAKE_WORKDIR = """
-for folder in "$2" ${3:+"$3"}; do
-    if [ ! -d "$folder" ]; then
-        mkdir -p "$folder" || continue
-        [ -z "$1" ] || chown "$1" "$folder" || continue
-    fi
-    printf %s "$folder"; exit
-done
-exit 1
+_FIRST_USABLE = """
+for folder; do mkdir -p "$folder" && [ -w "$folder" ] && printf %s "$folder" && exit; done
+id -u; id -g; exit 1
 """
 
 
@@ -76,13 +69,15 @@ def refusal(vendor: str, status: int, said: str, *, fix: str, quota: bool) -> Sa
 
 
 async def make_workdir(shell: Shell, spec: Spec, default: str = "/workspace") -> str:
-    """Return a new sandbox's workdir, once it exists and belongs to the spec's user."""
-    owner = ""
-    if spec.user:
-        ids = await shell.run('echo "$(id -u):$(id -g)"', user=spec.user)
-        owner = ids.stdout.strip()
-    folders = [spec.workdir] if spec.workdir else [default, f"/tmp{default}"]
-    made = await shell.run(_MAKE_WORKDIR, owner, *folders, user="root" if spec.user else None)
-    if made.exit_code or made.stdout not in folders:
-        raise Unsupported(f"the workdir {folders[0]} can't be made: {made.stderr.strip():.300}")
+    """Return a new sandbox's workdir, once it exists and the spec's user can write it."""
+    folder = spec.workdir or default
+    # An image's own user may not be able to write the root folder, and nobody else can be asked.
+    choices = [folder] if spec.workdir or spec.user else [folder, f"/tmp{folder}"]
+    made = await shell.run(_FIRST_USABLE, *choices, user=spec.user)
+    if made.exit_code and spec.user:
+        script = 'mkdir -p "$1" && chown "$2" "$1" && printf %s "$1"'
+        made = await shell.run(script, folder, ":".join(made.stdout.split()), user="root")
+    if made.exit_code or made.stdout not in choices:
+        why = made.stderr.strip() or "it is read-only"
+        raise Unsupported(f"the workdir {folder} can't be used: {why:.300}")
     return made.stdout

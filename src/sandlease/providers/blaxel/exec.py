@@ -1,0 +1,120 @@
+"""A program in a sandbox. Blaxel logs its output, and we follow that log."""
+
+import base64
+import contextlib
+import shlex
+from collections.abc import AsyncGenerator, Callable
+from typing import Self, cast
+from urllib.parse import quote
+
+import httpx
+import msgspec
+
+from sandlease.contract import Command, Exit, Output
+from sandlease.contract.shell.streamed import StreamedExec
+from sandlease.errors import ProviderUnavailable, Unsupported
+from sandlease.providers.blaxel import sdk
+from sandlease.providers.blaxel.failures import Refused, ignoring
+
+Explained = Callable[[], contextlib.AbstractAsyncContextManager[None]]
+
+_STDIN_CHUNK = 256 << 10
+_MAX_RECORD = 16 << 20
+_STREAM_TIMEOUT = httpx.Timeout(30, read=120)  # Blaxel sends a keepalive every 30 s
+_STDIN_TIMEOUT = httpx.Timeout(30, read=None, write=None)  # a program may be slow to read
+
+
+class _Record(msgspec.Struct):
+    type: str
+    data: str = ""
+    encoding: str = ""
+
+
+class BlaxelExec(StreamedExec):
+    def __init__(self, client: sdk.GuestClient, pid: str, explained: Explained) -> None:
+        self._client = client
+        self._pid = pid
+        self._explained = explained
+        super().__init__()
+
+    @classmethod
+    async def open(cls, client: sdk.GuestClient, command: Command, explained: Explained) -> Self:
+        """The client becomes this exec's own. `explained` turns its failures into ours."""
+        if command.user or command.terminal:
+            raise Unsupported("Blaxel doesn't offer user or pty")
+        request = {
+            "command": f"exec {shlex.join(command.argv)}",
+            "workingDir": command.cwd,
+            "env": command.env,
+            "stdin": command.stdin,
+            "keepAlive": True,  # or the sandbox would go to standby under it
+            "timeout": 0,  # or that would kill it after ten minutes
+        }
+        body = sdk.expect(sdk.ProcessRequest, sdk.ProcessRequest.from_dict(request))
+        try:
+            async with explained():
+                reply = await sdk.post_process.asyncio(client=client, body=body)
+            client.get_async_httpx_client().timeout = _STDIN_TIMEOUT
+            return cls(client, sdk.expect(sdk.ProcessResponse, reply).pid, explained)
+        except BaseException:
+            await client.get_async_httpx_client().aclose()
+            raise
+
+    async def events(self) -> AsyncGenerator[Output | Exit]:
+        # The SDK's own readers of this stream take it for lines of text.
+        stream = self._client.get_async_httpx_client().stream(
+            "GET",
+            f"/process/{quote(self._pid, safe='')}/logs/stream",
+            headers={"Accept": "application/x-ndjson"},
+            timeout=_STREAM_TIMEOUT,
+        )
+        async with self._explained():
+            async with stream as response:
+                unfinished = b""
+                async for chunk in response.aiter_bytes():
+                    *lines, unfinished = (unfinished + chunk).split(b"\n")
+                    if len(unfinished) > _MAX_RECORD:
+                        raise ProviderUnavailable("Blaxel sent a log record of over 16 MiB")
+                    for line in lines:
+                        if line.strip() and (output := _output(line)):
+                            yield output
+            reply = await sdk.get_process_identifier.asyncio(self._pid, client=self._client)
+            ended = sdk.expect(sdk.ProcessResponse, reply)
+            if ended.status.value == "running":
+                raise ProviderUnavailable("Blaxel closed the log of a command that still runs")
+        yield Exit(ended.exit_code if ended.exit_code >= 0 else 137)
+
+    async def send(self, data: bytes) -> None:
+        async with self._explained():
+            try:
+                for start in range(0, len(data), _STDIN_CHUNK):
+                    # The SDK says `str`, and sends bytes as they are.
+                    chunk = cast("str", bytes(data[start : start + _STDIN_CHUNK]))
+                    await sdk.post_process_identifier_stdin.asyncio(
+                        self._pid, client=self._client, body=chunk
+                    )
+            except Refused as refused:
+                if refused.status == 409:
+                    raise BrokenPipeError(str(refused)) from None
+                raise
+
+    async def close_stdin(self) -> None:
+        async with self._explained():
+            with ignoring(409):
+                await sdk.delete_process_identifier_stdin.asyncio(self._pid, client=self._client)
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        await self._client.get_async_httpx_client().aclose()
+
+
+def _output(line: bytes) -> Output | None:
+    record = msgspec.json.decode(line, type=_Record)
+    if record.type == "truncated":
+        raise ProviderUnavailable("Blaxel dropped output before it was read: redirect it to a file")
+    if record.type == "error":
+        raise ProviderUnavailable(f"Blaxel's log of the command failed: {record.data:.300}")
+    if record.type not in ("stdout", "stderr"):
+        return None
+    data = base64.b64decode(record.data) if record.encoding == "base64" else record.data.encode()
+    return Output("stdout" if record.type == "stdout" else "stderr", data)

@@ -1,0 +1,85 @@
+"""Daytona boots only its own images. Registry images, builds and snapshots all become those."""
+
+import contextlib
+import hashlib
+
+import anyio
+from daytona import AsyncDaytonaV2Client, v2
+
+from sandlease.contract import Ref, Request
+from sandlease.errors import ImageRefused, ProviderUnavailable
+from sandlease.images import BuildContext
+from sandlease.model.image import Image
+from sandlease.providers.daytona.failures import translated
+
+_BUILD_SECONDS = 1800
+
+
+async def image_for(request: Request) -> str | None:
+    if request.snapshot:
+        return _captured(request.snapshot)
+    return (await _source_of(request.spec.image))[0] if request.spec.image else None
+
+
+async def _source_of(image: Image) -> tuple[str, str | BuildContext]:
+    """Its name at Daytona, which is the cache's key, and what it is made from."""
+    if image.name:
+        return f"sandlease-{hashlib.sha256(image.name.encode()).hexdigest()[:24]}", image.name
+    context = await anyio.to_thread.run_sync(BuildContext, image)
+    return f"sandlease-{(await anyio.to_thread.run_sync(context.digest))[-24:]}", context
+
+
+def _captured(snapshot: Ref) -> str:
+    return f"{snapshot.key}-{snapshot.ledger}"
+
+
+class Images:
+    def __init__(self, client: AsyncDaytonaV2Client, region: str | None) -> None:
+        self._images = client.images
+        self._region = region
+
+    async def prepare(self, wanted: Image) -> str:
+        """Import or build an image unless the project has it already, and return its id."""
+        name, source = await _source_of(wanted)
+        with translated():
+            if await self._get(name) is None:
+                with contextlib.suppress(v2.ImageNameTakenError):  # another process was quicker
+                    await self._submit(name, source)
+            image = await self._images.get(name, wait="ready", timeout=_BUILD_SECONDS)
+            if image.status != "ready":
+                with contextlib.suppress(v2.DaytonaError):  # or the failure would be cached
+                    await self._images.delete(image.id)
+                raise ImageRefused(f"Daytona couldn't prepare {wanted}: {image.error!s:.300}")
+            return image.id
+
+    async def capture(self, sandbox: v2.AsyncSandbox, snapshot: Ref) -> str:
+        with translated():
+            image = await sandbox.capture_image(name=_captured(snapshot))
+            image = await self._images.get(image.id, wait="ready", timeout=_BUILD_SECONDS)
+        if image.status != "ready":
+            raise ProviderUnavailable(f"Daytona couldn't save the files: {image.error!s:.300}")
+        return image.id
+
+    async def delete(self, snapshot: Ref) -> None:
+        with translated(), contextlib.suppress(v2.NotFoundError):
+            image = await self._images.get(_captured(snapshot))
+            await self._images.delete(image.id)
+            while True:
+                await self._images.get(image.id)  # until it isn't found
+                await anyio.sleep(0.5)
+
+    async def _submit(self, name: str, source: str | BuildContext) -> None:
+        if isinstance(source, str):
+            await self._images.pull(source, name=name, region=self._region, wait=False)
+            return
+        async with anyio.NamedTemporaryFile("wb", suffix=".tar") as tar:
+            await anyio.to_thread.run_sync(source.write_tar, tar.wrapped)
+            await tar.flush()
+            await self._images.build_from_context(
+                tar.wrapped.name, dockerfile=source.dockerfile, name=name, region=self._region
+            )
+
+    async def _get(self, name: str) -> v2.Image | None:
+        with contextlib.suppress(v2.NotFoundError):
+            return await self._images.get(name)
+        return None

@@ -1,0 +1,194 @@
+"""The sandboxes of one Daytona project."""
+
+import contextlib
+import functools
+import math
+import time
+
+import anyio
+from daytona import AsyncDaytona, DaytonaConfig, v2
+
+from sandlease.contract import Command, Created, Fault, Ref, Request, State
+from sandlease.contract.hosted import KEY_LABEL, LEDGER_LABEL, is_ours, labels_for, make_workdir
+from sandlease.contract.shell import Exec, Shell
+from sandlease.errors import ProviderUnavailable, SandboxGone
+from sandlease.providers.daytona.exec import DaytonaExec
+from sandlease.providers.daytona.failures import translated, translated_for_sandbox
+from sandlease.providers.daytona.images import Images, image_for
+from sandlease.providers.daytona.options import network_policy, resources
+
+# The SDK retries a 429 or a 503 for as long as it is told to wait for the boot.
+_RETRY_SECONDS = 3
+_STARTING = ("queued", "creating", "starting")
+_MAX_CONNECTIONS = 2000  # each running command holds one
+
+
+class Sandboxes:
+    def __init__(self, api_key: str, region: str | None) -> None:
+        """This reads certificates, so run it in a thread."""
+        config = DaytonaConfig(
+            api_key=api_key,
+            request_timeout=30,
+            connection_pool_maxsize=_MAX_CONNECTIONS,
+            otel_enabled=False,
+            shared_hub=False,
+            events=v2.SandboxEventsConfig(enabled=False),
+        )
+        self._root = AsyncDaytona(config)
+        self._client = self._root.v2
+        self._region = region
+        self._handles: dict[tuple[str, str], v2.AsyncSandbox] = {}
+        self._unreported: dict[tuple[str, str], str] = {}
+        """The ids of creates that failed halfway, which a search may not show yet."""
+        self.images = Images(self._client, region)
+
+    async def create(self, request: Request, lifetime: float, timeout: float) -> Created:
+        ref, asked_at = request.ref, time.time()
+        with translated():
+            try:
+                sandbox = await self._submit(request, lifetime, timeout)
+            except v2.SandboxTerminalStateError as error:
+                self._unreported[ref.key, ref.ledger] = error.sandbox_id
+                raise ProviderUnavailable(f"it didn't boot: {error.reason!s:.300}") from error
+            self._unreported[ref.key, ref.ledger] = sandbox.id
+            while sandbox.state in _STARTING:
+                await anyio.sleep(0.25)
+                await sandbox.refresh_data()
+        if sandbox.state != "started":
+            raise ProviderUnavailable(f"it didn't boot: {_cause(sandbox).message}")
+        self._handles[ref.key, ref.ledger] = sandbox
+        workdir = await make_workdir(Shell(functools.partial(self.open_exec, ref)), request.spec)
+        self._unreported.pop((ref.key, ref.ledger), None)
+        return Created(
+            workdir=workdir,
+            native=sandbox.id,
+            isolation="vm",
+            expires_at=_deadline(sandbox.lifecycle_policy, asked_at + lifetime),
+        )
+
+    async def _submit(self, request: Request, lifetime: float, timeout: float) -> v2.AsyncSandbox:
+        submit = functools.partial(
+            self._client.create,
+            await image_for(request),
+            name=request.ref.key,
+            idempotency_key=f"{request.ref.key}-{request.ref.ledger}",
+            labels=labels_for(request.ref),
+            resources=v2.Resources(**resources(request.spec)),
+            network_policy=network_policy(request.spec.network),
+            lifecycle_policy={
+                "timeout_seconds": math.ceil(lifetime),
+                "on_timeout": "delete",
+                "idle_expiry_seconds": v2.DISABLED,
+                "wake_on_request": False,
+            },
+            persistent=True,  # or it couldn't be paused
+            region=self._region,
+            wait_seconds=_RETRY_SECONDS,
+            create_timeout_seconds=math.ceil(timeout),
+        )
+        try:
+            return await submit()
+        except v2.SandboxCreateConnectionError:
+            # The key makes this safe. If it is refused, the first one's outcome is still unknown.
+            with contextlib.suppress(v2.DaytonaError):
+                return await submit()
+            raise
+
+    async def find(self, ledger: str) -> list[Ref]:
+        with translated():
+            found = await self._search({LEDGER_LABEL: ledger})
+        return [
+            Ref(key, ledger, sandbox.id)
+            for sandbox in found
+            if (key := (sandbox.labels or {}).get(KEY_LABEL))
+        ]
+
+    async def inspect(self, ref: Ref) -> State | None:
+        if (sandbox := await self._read(ref)) is None:
+            self._unreported.pop((ref.key, ref.ledger), None)
+            return None
+        if sandbox.state in _STARTING:
+            return State("starting")
+        match sandbox.state:
+            case "started":
+                return State("running")
+            case "pausing" | "paused":
+                return State("paused")
+            case "destroying":
+                return State("deleting")
+            case "stopping" | "stopped" | "error":
+                return State("dead", _cause(sandbox))
+        raise ProviderUnavailable(f"Daytona reports the unknown state {sandbox.raw_state!r:.80}")
+
+    async def destroy(self, ref: Ref) -> None:
+        self.forget(ref)
+        sandbox = await self._read(ref)
+        if sandbox and sandbox.state != "destroying":
+            with translated(), contextlib.suppress(v2.NotFoundError):
+                await sandbox.delete()
+
+    async def renew(self, ref: Ref, lifetime: float) -> float:
+        sandbox, asked_at = await self.handle(ref), time.time()
+        with translated_for_sandbox():
+            policy = await sandbox.update_lifecycle_policy(
+                timeout_seconds=math.ceil(lifetime), on_timeout="delete"
+            )
+        return _deadline(policy, asked_at + lifetime)
+
+    async def pause(self, ref: Ref) -> None:
+        with translated_for_sandbox():
+            await (await self.handle(ref)).pause()
+
+    async def resume(self, ref: Ref) -> None:
+        with translated_for_sandbox():
+            await (await self.handle(ref)).resume()
+
+    async def open_exec(self, ref: Ref, command: Command) -> Exec:
+        return await DaytonaExec.open(await self.handle(ref), command)
+
+    async def handle(self, ref: Ref) -> v2.AsyncSandbox:
+        """Kept between calls, since it holds the token for the guest."""
+        if sandbox := self._handles.get((ref.key, ref.ledger)) or await self._read(ref):
+            return self._handles.setdefault((ref.key, ref.ledger), sandbox)
+        raise SandboxGone("Daytona no longer has the sandbox")
+
+    def forget(self, ref: Ref) -> None:
+        self._handles.pop((ref.key, ref.ledger), None)
+
+    async def aclose(self) -> None:
+        await self._root.close()
+
+    async def _read(self, ref: Ref) -> v2.AsyncSandbox | None:
+        """Always by id in the end, since a search lags."""
+        with translated():
+            known = ref.native or self._unreported.get((ref.key, ref.ledger))
+            ids = [known] if known else [found.id for found in await self._search(labels_for(ref))]
+            for native in ids:
+                with contextlib.suppress(v2.NotFoundError):
+                    sandbox = await self._client.get(native)
+                    if sandbox.state != "destroyed" and is_ours(ref, sandbox.labels):
+                        return sandbox
+        self.forget(ref)
+        return None
+
+    async def _search(self, labels: dict[str, str]) -> list[v2.AsyncSandbox]:
+        try:
+            found = [sandbox async for sandbox in self._client.search_iter(labels=labels)]
+        except v2.SearchNotConfiguredError:
+            found = [sandbox async for sandbox in self._client.iter()]
+        return [
+            sandbox
+            for sandbox in found
+            if sandbox.state != "destroyed" and labels.items() <= (sandbox.labels or {}).items()
+        ]
+
+
+def _deadline(policy: v2.SandboxLifecycle | None, asked_for: float) -> float:
+    """A paused sandbox may name none. Resuming arms it again, so the warden must keep renewing."""
+    return policy.timeout_at.timestamp() if policy and policy.timeout_at else asked_for
+
+
+def _cause(sandbox: v2.AsyncSandbox) -> Fault:
+    reason = " ".join((sandbox.error or "it gave no reason").split())[:300]
+    code = "SANDBOX_LOST" if sandbox.raw_state == "lost" else "VM_EXITED"
+    return Fault(code, f"Daytona reports it {sandbox.raw_state}: {reason}")

@@ -1,0 +1,198 @@
+"""Blaxel's control plane and guest agent, as far as its SDK's source and models describe them."""
+
+import asyncio
+import base64
+import json
+import time
+from datetime import datetime
+
+import attrs
+from aiohttp import web
+from blaxel.core.client import client, models
+from blaxel.core.sandbox.client.models import ProcessRequest
+
+from sandlease.contract import Command
+from sandlease.errors import SandboxGone
+from sandlease.model.network import parse_network
+from tests.hosted.standins.web import Refused, WebVendor, hang_up, page_of
+
+WORKSPACE = "stand-in"
+PLAN_MAXIMUM = 7200
+
+
+async def valid(request, model):
+    _refuse_unknown_fields(model.from_dict(await request.json()))
+    return await request.json()
+
+
+def _refuse_unknown_fields(value):
+    if isinstance(value, list):
+        for item in value:
+            _refuse_unknown_fields(item)
+    elif attrs.has(type(value)) and len(fields := attrs.asdict(value, recurse=False)) > 1:
+        assert not fields.pop("additional_properties"), value
+        _refuse_unknown_fields(list(fields.values()))
+
+
+def deadline_of(spec):
+    policies = spec["lifecycle"]["expirationPolicies"]
+    assert all((policy["type"], policy["action"]) == ("date", "delete") for policy in policies)
+    dates = [datetime.fromisoformat(policy["value"]).timestamp() for policy in policies]
+    return min([*dates, time.time() + PLAN_MAXIMUM])
+
+
+class Blaxel(WebVendor):
+    truncate_logs = False
+    has_firewall = True
+
+    def __enter__(self):
+        super().__enter__()
+        client.with_base_url(self.url)  # the SDK's shared client, which nothing should use
+        return self
+
+    def routes(self):
+        process = "/guest/{name}/process/{process}"
+        return [
+            web.post("/sandboxes", self.on_create),
+            web.get("/sandboxes", self.on_list),
+            web.get("/sandboxes/{name}", self.on_get),
+            web.put("/sandboxes/{name}", self.on_renew),
+            web.delete("/sandboxes/{name}", self.on_delete),
+            web.post("/guest/{name}/process", self.on_start),
+            web.get(process, self.on_process),
+            web.get(f"{process}/logs/stream", self.on_logs),
+            web.post(f"{process}/stdin", self.on_stdin),
+            web.delete(f"{process}/stdin", self.on_stdin),
+        ]
+
+    def is_authorized(self, request):
+        said = [request.headers.get(f"X-Blaxel-{name}") for name in ("Authorization", "Workspace")]
+        return said == [f"Bearer {self.secret}", WORKSPACE]
+
+    def error_body(self, request, refused):
+        if (request.method, request.path) == ("POST", "/sandboxes"):
+            return models.SandboxError(code=refused.code, message=refused.message).to_dict()
+        return models.Error(error=refused.message, code=refused.status).to_dict()
+
+    async def on_create(self, request):
+        body = await valid(request, models.Sandbox)
+        name, spec = body["metadata"]["name"], body["spec"]
+        if self.over_quota:
+            raise Refused(403, "QUOTA_EXCEEDED", "too many sandboxes")
+        if not spec["runtime"]["image"].startswith("blaxel/"):
+            raise Refused(400, "INVALID_IMAGE", "that image is not supported")
+        if name not in self.machines:
+            if not self.has_firewall:
+                del spec["network"]["firewall"]
+            network = spec.get("network")
+            await self.boot(
+                name,
+                labels=body["metadata"]["labels"],
+                record={"spec": spec, "status": "DEPLOYED", "errors": []},
+                deadline=deadline_of(spec),
+                network=parse_network(network["proxy"]["allowedDomains"]) if network else "public",
+            )
+        elif request.query["createIfNotExist"] != "true":
+            raise Refused(409, "SANDBOX_ALREADY_EXISTS")
+        return self._describe(self.machines[name])
+
+    async def on_list(self, request):
+        machines = [machine for machine in self.listed() if not machine.deleted]
+        page, cursor = page_of(machines, request.query.get("cursor"))
+        return {
+            "data": [self._describe(machine) | {"errors": []} for machine in page],
+            "meta": {"hasMore": bool(cursor), "nextCursor": cursor or ""},
+        }
+
+    async def on_get(self, request):
+        return self._describe(self._machine(request))
+
+    async def on_renew(self, request):
+        machine, spec = (
+            self._running_machine(request),
+            (await valid(request, models.Sandbox))["spec"],
+        )
+        assert spec | {"lifecycle": None} == machine.record["spec"] | {"lifecycle": None}
+        machine.record["spec"], machine.deadline = spec, deadline_of(spec)
+        return self._describe(machine)
+
+    async def on_delete(self, request):
+        machine = self._machine(request)
+        machine.record["status"] = "DELETING"
+        machine.deleting = asyncio.create_task(self.delete(machine))
+        return self._describe(machine)
+
+    async def on_start(self, request):
+        body = await valid(request, ProcessRequest)
+        assert (body["keepAlive"], body["timeout"]) == (True, 0)
+        command = Command(
+            argv=("/bin/sh", "-c", body["command"]),
+            cwd=body["workingDir"],
+            env=body.get("env", {}),
+            stdin=body["stdin"],
+        )
+        try:
+            return self._describe_program(await self.run(self._running_machine(request), command))
+        except SandboxGone:
+            raise Refused(502, "BAD_GATEWAY") from None
+
+    async def on_process(self, request):
+        return self._describe_program(self._program(request))
+
+    async def on_logs(self, request):
+        program = self._program(request)
+        assert request.headers["Accept"] == "application/x-ndjson"
+        response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
+        await response.prepare(request)
+
+        async def send(**record):
+            await response.write(f"{json.dumps(record, ensure_ascii=False)}\n".encode())
+
+        await send(type="truncated" if self.truncate_logs else "keepalive")
+        async for _, output in program.follow():
+            try:
+                await send(type=output.stream, data=output.data.decode())
+            except UnicodeDecodeError:
+                data = base64.b64encode(output.data).decode()
+                await send(type=output.stream, data=data, encoding="base64")
+        if program.exit_code is None:
+            hang_up(request)
+        return response
+
+    async def on_stdin(self, request):
+        data = await request.read() if request.method == "POST" else None
+        if not await self._program(request).write(data):
+            raise Refused(409, "CONFLICT", "stdin is closed")
+        return {"message": "done", "path": ""}
+
+    def _machine(self, request):
+        if machine := self.machines.get(request.match_info["name"]):
+            return machine
+        raise Refused(404, "NOT_FOUND", "no such sandbox")
+
+    def _running_machine(self, request):
+        machine = self._machine(request)
+        if machine.deleted or machine.record["status"] != "DEPLOYED":
+            raise Refused(404, "NOT_FOUND", "no such sandbox")
+        return machine
+
+    def _program(self, request):
+        self._running_machine(request)
+        return self.programs[request.match_info["process"]]
+
+    def _describe(self, machine):
+        url = f"{self.url}/guest/{machine.id}"
+        return machine.record | {
+            "metadata": {"name": machine.id, "labels": machine.labels, "url": url},
+            "status": "TERMINATED" if machine.deleted else machine.record["status"],
+            "expiresIn": int(machine.deadline - time.time()),
+        }
+
+    def _describe_program(self, program):
+        text = ["command", "completedAt", "logs", "name", "startedAt", "stderr", "stdout"]
+        return dict.fromkeys(text, "") | {
+            "pid": program.id,
+            "status": "completed" if program.ended else "running",
+            "exitCode": program.exit_code or 0,
+            "workingDir": "/",
+        }

@@ -1,0 +1,124 @@
+"""What the stand-ins that speak HTTP share."""
+
+import asyncio
+import contextlib
+import secrets
+import traceback
+
+from aiohttp import web
+
+from sandlease.contract import Exit
+from sandlease.errors import SandboxGone
+from tests.hosted.standins.vendor import Vendor
+
+PAGE_SIZE = 2
+
+
+class Refused(Exception):
+    def __init__(self, status, code, message="refused by the stand-in"):
+        self.status, self.code, self.message = status, code, message
+
+
+class WebVendor(Vendor):
+    """A subclass gives `routes()`, `is_authorized(request)` and `error_body(request, refused)`.
+
+    Each handler's name is the operation that `faults` knows it by.
+    """
+
+    over_quota = False
+
+    @contextlib.asynccontextmanager
+    async def serving(self):
+        self.programs = {}
+        app = web.Application(middlewares=[self._front_door], client_max_size=4 << 20)
+        app.add_routes(self.routes())
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        self.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+        try:
+            yield
+        finally:
+            await runner.cleanup()
+
+    @web.middleware
+    async def _front_door(self, request, handler):
+        try:
+            operation = request.match_info.handler.__name__.removeprefix("on_")
+            if status := self.faults.refusal(operation):
+                raise Refused(status, "INJECTED")
+            if not self.is_authorized(request):
+                raise Refused(401, "UNAUTHORIZED")
+            response = await handler(request)
+        except Refused as refused:
+            return web.json_response(self.error_body(request, refused), status=refused.status)
+        except ConnectionError:
+            return web.Response(status=499)
+        except Exception:
+            self.complaints.append(f"{request.method} {request.path}: {traceback.format_exc()}")
+            raise
+        if operation == "create" and self.faults.drop_create_reply:
+            hang_up(request)
+        return response if isinstance(response, web.StreamResponse) else web.json_response(response)
+
+    async def run(self, machine, command):
+        program = Program(await self.local.start(machine.ref, command))
+        self.programs[program.id] = program
+        return program
+
+
+class Program:
+    """A process whose output is logged, as both vendors' guest agents do it."""
+
+    def __init__(self, process):
+        self.id = secrets.token_hex(8)
+        self.process = process
+        self.log = []
+        self.exit_code = None
+        """It stays None if the sandbox dies."""
+        self.ended = False
+        self._news = asyncio.Event()
+        self.logging = asyncio.create_task(self._keep_log())
+
+    async def follow(self, position=0):
+        """Yield each output from that position on, with the position after it."""
+        while position < len(self.log) or not self.ended:
+            if position < len(self.log):
+                position += 1
+                yield position, self.log[position - 1]
+            else:
+                await self._news.wait()
+
+    async def write(self, data):
+        """Return whether anybody reads it."""
+        with contextlib.suppress(BrokenPipeError, SandboxGone):
+            if not self.ended:
+                await (self.process.close_stdin() if data is None else self.process.send(data))
+                return True
+        return False
+
+    async def _keep_log(self):
+        with contextlib.suppress(SandboxGone):
+            while not isinstance(event := await self.process.receive(), Exit):
+                self.log.append(event)
+                self._announce()
+            self.exit_code = event.code
+        self.ended = True
+        self._announce()
+        await self.process.aclose()
+
+    def _announce(self):
+        self._news.set()
+        self._news = asyncio.Event()
+
+
+def hang_up(request):
+    if request.transport:
+        request.transport.abort()
+
+
+def page_of(machines, cursor):
+    """Tiny pages, so that every listing has to follow cursors."""
+    start = int(cursor or 0)
+    end = start + PAGE_SIZE
+    return machines[start:end], str(end) if end < len(machines) else None

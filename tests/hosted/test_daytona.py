@@ -1,0 +1,209 @@
+"""Daytona's own SDK against a stand-in on loopback, or with `--live daytona` against Daytona."""
+
+import io
+import tarfile
+import time
+
+import pytest
+
+from sandlease import Image, Sandbox
+from sandlease.errors import (
+    CredentialsRejected,
+    ImageRefused,
+    ProviderUnavailable,
+    QuotaExceeded,
+    SandboxGone,
+    Unsupported,
+)
+from sandlease.providers.daytona import DaytonaProvider
+from sandlease.testing import ProviderConformance
+from tests.hosted.live import is_live
+from tests.hosted.scenarios import FaultScenarios, refusal_of
+from tests.support.machine import Program, kill_wardens
+from tests.support.requirements import require_modules, require_root
+from tests.support.servers import Site
+from tests.support.waiting import wait_until
+
+require_modules("daytona", "aiohttp")
+
+
+@pytest.fixture(scope="module")
+def vendor(tmp_path_factory):
+    from tests.hosted.standins.daytona import Daytona
+
+    require_root()  # its guests have several users
+    folder = tmp_path_factory.mktemp("daytona")
+    with Daytona(folder) as vendor, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SANDLEASE_HOME", str(folder / "home"))
+        patch.setenv("DAYTONA_V2_API_URL", vendor.url)
+        patch.setenv("DAYTONA_V0_API_URL", vendor.url)
+        patch.setenv("DAYTONA_API_KEY", "not the one that is given as a setting")
+        patch.setenv("no_proxy", "127.0.0.1")
+        yield vendor
+        kill_wardens(folder)
+
+
+@pytest.fixture(scope="module")
+def provider(request):
+    if is_live(request, "daytona"):
+        return DaytonaProvider()
+    return DaytonaProvider(api_key=request.getfixturevalue("vendor").secret, settling_time=5)
+
+
+class TestConformance(ProviderConformance):
+    bulk_bytes = 1 << 20
+    many_files = 100
+    memory_limit = 1 << 30
+    cpu_limit = 1
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def outside(cls, request):
+        if is_live(request, "daytona"):
+            return "example.org", 80
+        return "127.0.0.1", request.getfixturevalue("site").port
+
+    def test_a_command_over_the_memory_limit_has_a_typed_cause(self, request, options):
+        """A stand-in has no VM to size, so there this reads the size that was asked for."""
+        if is_live(request, "daytona"):
+            return super().test_a_command_over_the_memory_limit_has_a_typed_cause(options)
+        asked = request_for(request.getfixturevalue("vendor"), **options, memory="2GiB")
+        assert asked["memory_mib"] == asked["memory_max_mib"] == 2048
+        return None
+
+    def test_the_cpu_limit_holds(self, request, options):
+        """As for memory."""
+        if is_live(request, "daytona"):
+            return super().test_the_cpu_limit_holds(options)
+        asked = request_for(request.getfixturevalue("vendor"), **options, cpus=3)
+        assert asked["cpu"] == asked["cores_max"] == 1.5
+        return None
+
+
+class TestFaults(FaultScenarios):
+    pass
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "index.html").write_text("hi")
+    with Site(folder) as site:
+        yield site
+
+
+def request_for(vendor, **options):
+    with Sandbox.ephemeral(**options):
+        return vendor.billed()[-1].record["request"]
+
+
+def test_an_image_is_imported_once_and_a_failed_import_is_not_kept(vendor, provider):
+    image, earlier = "registry.example.com/python:3.13", set(vendor.images)
+    pulls = vendor.faults.asked["pull"]
+    first, second = (request_for(vendor, provider=provider, image=image) for _ in range(2))
+    assert first["image"] == second["image"]
+    assert vendor.faults.asked["pull"] == pulls + 1
+
+    reason = refusal_of(provider, image="registry.example.com/missing")
+    assert type(reason) is ImageRefused
+    assert "manifest unknown" in str(reason)
+    assert [vendor.images[id]["name"] for id in vendor.images.keys() - earlier] == [first["image"]]
+
+
+def test_a_context_is_built_again_only_when_it_changes(vendor, provider, tmp_path):
+    (tmp_path / ".dockerignore").write_text("private\n")
+    (tmp_path / "private").write_text("stays here")
+    booted = []
+    for base in ("one", "one", "two"):
+        (tmp_path / "Dockerfile").write_text(f"FROM registry.example.com/{base}\n")
+        booted.append(request_for(vendor, provider=provider, image=tmp_path)["image"])
+    assert booted[0] == booted[1] != booted[2]
+    assert vendor.faults.asked["upload"] == 2
+    for upload in vendor.uploads.values():
+        with tarfile.open(fileobj=io.BytesIO(upload)) as tar:
+            assert tar.getnames() == [".dockerignore", "Dockerfile"]
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"network": ["example.com:443"]}, "example.com:443"),
+        ({"network": ["example.com", "192.0.2.0/24"]}, "192.0.2.0/24"),
+        ({"cpus": 0.5}, "whole cpus"),
+        ({"image": Image.from_archive("image.tar")}, "archive"),
+    ],
+)
+def test_what_daytona_cannot_do_is_refused_before_a_create(vendor, provider, options, named):
+    asked = vendor.faults.asked["create"]
+    reason = refusal_of(provider, **options)
+    assert isinstance(reason, Unsupported)
+    assert named in str(reason)
+    assert vendor.faults.asked["create"] == asked
+
+
+def test_a_full_quota_is_not_taken_for_throttling(vendor, provider, monkeypatch):
+    monkeypatch.setattr(vendor, "over_quota", True)
+    assert type(refusal_of(provider)) is QuotaExceeded
+
+
+def test_a_missing_key_names_its_variable(vendor, monkeypatch):
+    monkeypatch.delenv("DAYTONA_API_KEY")
+    reason = refusal_of(DaytonaProvider())
+    assert type(reason) is CredentialsRejected
+    assert "DAYTONA_API_KEY" in str(reason)
+
+
+def test_a_create_that_fails_halfway_is_deleted_though_no_search_shows_it(vendor, provider):
+    earlier = vendor.billed()
+    with vendor.faults.on(listing_lags=True):
+        assert "workdir" in str(refusal_of(provider, workdir="/proc/nowhere"))
+        assert set(vendor.billed()) <= set(earlier)
+
+
+def test_expires_at_is_the_deadline_that_daytona_granted(vendor, provider):
+    with Sandbox.create(provider=provider) as box:
+        machine = vendor.billed()[-1]
+        assert machine.deadline < time.time() + provider.rolling_deadline
+        box.detach()
+        wait_until(lambda: machine.deadline > time.time() + 3600, "the long deadline")
+        wait_until(
+            lambda: abs(Sandbox.get(box.id).expires_at.timestamp() - machine.deadline) < 1,
+            "the plan's maximum in the record",
+        )
+        box.adopt()
+
+
+def test_daytonas_reason_for_a_failure_ends_the_history(vendor, provider):
+    with Sandbox.create(provider=provider) as box:
+        machine = vendor.billed()[-1]
+        machine.record |= {"status": "failed", "error": "the runner\nwent away"}
+        vendor.call(vendor.local.destroy, machine.ref)
+        with pytest.raises(SandboxGone):
+            box.run("true")
+    (error,) = Sandbox.get(box.id).errors
+    assert (error.code, error.fatal) == ("VM_EXITED", True)
+    assert "the runner went away" in error.message
+
+
+def test_a_cut_log_is_resumed_and_a_gap_in_it_is_an_error(vendor, provider, monkeypatch):
+    with Sandbox.ephemeral(provider=provider) as box:
+        monkeypatch.setattr(vendor, "cut_logs", True)
+        result = box.run("echo one; sleep 0.1; echo two; exit 3")
+        assert (result.exit_code, result.stdout) == (3, "one\ntwo\n")
+        monkeypatch.setattr(vendor, "evict_logs", True)
+        with pytest.raises(ProviderUnavailable, match="dropped output"):
+            box.run("true")
+
+
+def test_a_missing_extra_gives_the_install_command(vendor):
+    source = """
+        from sandlease.errors import NoProviderAvailable
+        from sandlease.providers.daytona import DaytonaProvider
+        sys.modules["daytona"] = None
+        try:
+            Sandbox.create(provider=DaytonaProvider())
+        except NoProviderAvailable as error:
+            print(error)
+    """
+    with Program(source) as program:
+        assert "pip install '.[daytona]'" in program.line()
