@@ -6,7 +6,7 @@ import pytest
 
 from sandlease import Sandbox, SandboxGone
 from tests.support.waiting import wait_until
-from tests.vm.host import boot_folder, qemu_of
+from tests.vm.host import boot_folder, folders, key_of, qemu_of
 
 PANIC = "echo c >/proc/sysrq-trigger"
 
@@ -22,6 +22,17 @@ def test_a_panic_is_restarted_on_the_same_files(vm_provider):
         assert raised.value.retryable
         assert box.run("cat file").stdout == "kept\n"
         assert history(box) == [("VM_EXITED", False, 1)]
+
+
+def test_a_restart_brings_back_the_workdir_and_not_a_network_closed_meanwhile(vm_provider):
+    options = {"restart": "on-failure", "network": ["example.com"]}
+    with Sandbox.ephemeral(provider=vm_provider, **options) as box:
+        box.run("rmdir $PWD && sync", check=True)  # as if its making had never reached the disk
+        qemu_of(box).kill()
+        wait_until(lambda: len(folders(f"{key_of(box)}*/boot-*")) == 2, "the next boot")
+        box.set_network("none")
+        wait_until(lambda: history(box), "the end of the restart")
+        assert box.run("echo $http_proxy", check=True).stdout == "\n"
 
 
 def test_a_killed_qemu_is_noticed_with_nobody_asking(vm_provider):

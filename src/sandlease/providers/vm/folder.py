@@ -62,6 +62,10 @@ class SandboxFolder:
         return self.path / "disk.qcow2"
 
     @property
+    def restart_lock(self) -> Path:
+        return self.path / "restart.lock"
+
+    @property
     def doomed(self) -> "SandboxFolder":
         return SandboxFolder(self.path.with_name(self.path.name + _DELETING))
 

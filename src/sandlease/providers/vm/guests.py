@@ -78,7 +78,7 @@ class Guests:
         await commands.control(await self._current_link(folder), ":")
 
     async def set_network(self, folder: SandboxFolder, network: Network) -> None:
-        # Saved first, so that a restart at this moment can't bring the old rules back.
+        # Saved first, so that a restart can't bring the old rules back if the VM dies now.
         record = structs.replace(await run_sync(folder.record), network=network)
         await run_sync(folder.save, record)
         await egress.apply(self._proxies, self._link(folder.machine(record.boot)), network)

@@ -176,7 +176,7 @@ class VmProvider(Provider):
         folder, guests = self._folder(request.ref), await self._inside()
         hardware = await self.host.hardware(request.spec)
         with _host_errors():
-            async with locked(folder.path / "restart.lock"):
+            async with locked(folder.restart_lock):
                 old = await run_sync(folder.record)
                 if await run_sync(folder.machine(old.boot).is_running):
                     return
@@ -186,9 +186,12 @@ class VmProvider(Provider):
                 record = structs.replace(
                     old, boot=machine.folder.name, host_boot=await run_sync(host_boot)
                 )
+                # A VM that died in its first seconds has lost its workdir with its other writes.
+                image = await run_sync(self._store.pinned, folder.pin)
+                user, workdir = request.spec.user or old.user, _workdir(request.spec, image.workdir)
                 try:
                     await guests.boot(machine, hardware)
-                    await guests.wake(folder, record, None, "/", fresh=False)
+                    await guests.wake(folder, record, user, workdir, fresh=False)
                 except BaseException:
                     with anyio.CancelScope(shield=True):
                         await machine.kill()
@@ -225,8 +228,11 @@ class VmProvider(Provider):
     async def set_network(self, ref: Ref, network: Network) -> None:
         if network != "none":
             check_upstream()
+        folder = self._folder(ref)
         with _host_errors():
-            await (await self._inside()).set_network(self._folder(ref), network)
+            # A restart that is under way would put back the rules that it began with.
+            async with locked(folder.restart_lock):
+                await (await self._inside()).set_network(folder, network)
 
     async def network_refusals(self, ref: Ref) -> list[NetworkRefusal]:
         return await self._proxies.refusals(self._folder(ref).path)
