@@ -58,6 +58,7 @@ def test_streams_flags_and_the_exit_code(tmp_path):
     [
         (["run", "--timeout", "0.1", "sleep", "60"], 124, "timeout of 0.1 s"),
         (["run", "--ttl", "soon", "true"], 125, "ttl must be a duration"),
+        (["run", "--memory", "", "true"], 125, "memory must be a size"),
         (["run", "--no-such-flag", "true"], 125, "No such option"),
         (["run", "--setup-file", "missing.sh", "true"], 125, "missing.sh"),
         (["run", "--setup", "exit 3", "true"], 125, "setup exited with 3"),

@@ -160,9 +160,8 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path):
             Sandbox.create()
         except sandlease.SandleaseError as error:
             print(error)
-        os.remove(sys.argv[1])
         print(kept.run("echo alive").stdout, end="")
-        kept.destroy()
+        kept.destroy()  # with the disk still full
     """
     mount = f'mount -t tmpfs -o size=8m tmpfs {tmp_path} && exec "$@"'
     small_disk = ["unshare", "--mount", "sh", "-c", mount, "sh"]

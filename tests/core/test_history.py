@@ -2,7 +2,7 @@
 
 import pytest
 
-from sandlease import Sandbox, SandboxGone, SandboxPaused
+from sandlease import ProviderUnavailable, Sandbox, SandboxGone, SandboxPaused
 from tests.support.waiting import wait_until
 
 
@@ -87,3 +87,19 @@ def test_the_history_is_bounded_and_keeps_the_latest(vendor):
     box.refresh()
     assert [error.message for error in box.errors[-2:]] == ["fault 149", "the test killed it"]
     assert (len(box.errors), sum(error.fatal for error in box.errors)) == (100, 1)
+
+
+def test_a_providers_bug_is_an_outage_and_no_commands_failure(vendor):
+    with Sandbox.ephemeral() as box:
+        vendor.inject("start", "bug")
+        with pytest.raises(ProviderUnavailable, match="a bug in start"):
+            box.run("true")
+    assert entries(box) == [("PROVIDER_UNAVAILABLE", False, 1)]
+
+
+def test_a_timeout_in_a_sandbox_that_died_is_no_wrong_answer(vendor):
+    with Sandbox.ephemeral() as box:
+        process = box.spawn("sleep 60", timeout=1)
+        kill(vendor)
+        with pytest.raises(SandboxGone, match="the test killed it"):
+            process.wait()

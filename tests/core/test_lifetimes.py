@@ -232,3 +232,14 @@ def test_names_are_unique_among_the_undeleted(vendor):
         assert Sandbox.get("dev").id == second.id != first.id
     with pytest.raises(SandboxNotFound):
         Sandbox.get("other")
+
+
+def test_keep_on_failure_gives_no_deadline_to_what_was_handed_over(vendor):
+    def detach_and_fail():
+        with Sandbox.ephemeral(name="dev", keep_on_failure="15m") as box:
+            box.detach()
+            _ = 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        detach_and_fail()
+    assert (Sandbox.get("dev").status, Sandbox.get("dev").expires_at) == ("running", None)

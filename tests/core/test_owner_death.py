@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -66,8 +67,8 @@ def test_the_warden_ends_it_where_the_provider_cant(vendor, end):
     assert len(vendor.keys("destroy")) == 1
 
 
-def kill_owners_at_random(setup, times, within):
-    chance = random.Random(2)
+def kill_owners_at_random(setup, times, within, seed=2):
+    chance = random.Random(seed)
     numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL, signal.SIGKILL]
     with Program(OWNER_FACTORY, setup) as factory:
         for _ in range(times):
@@ -81,7 +82,8 @@ def kill_owners_at_random(setup, times, within):
 def test_local_owners_killed_at_random_moments_leave_nothing(home):
     marker = sleeper()
     pipeline = "{0} | setsid {0} &".format(" ".join(marker))
-    kill_owners_at_random(pipeline, times=200, within=0.15)
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda seed: kill_owners_at_random(pipeline, 100, 0.2, seed), (1, 2)))
     wait_until(lambda: not running(marker), "the end of every pipeline")
     wait_until(lambda: not sandbox_folders(home), "the removal of every folder")
     assert any(box.provider for box in Sandbox.list(status="deleted")), "no create got anywhere"
@@ -141,7 +143,7 @@ def test_the_sandboxes_of_a_terminated_batch_all_go(home):
 
 def test_a_forked_child_doesnt_end_its_parents_lease(home):
     source = """
-        with Sandbox.ephemeral() as box:
+        with Sandbox.ephemeral() as box, box.forward(80), box.spawn(["sleep", "60"]):
             if os.fork() == 0:
                 try:
                     box.run("true")

@@ -34,6 +34,7 @@ def test_a_truncated_result_keeps_the_end(box):
 def test_lines_can_be_read_a_few_at_a_time(box):
     process = box.spawn(r"printf 'one\ntwo\r\n\nthree'")
     assert next(process.stdout.lines()) == "one"
+    assert process.wait().stdout == "two\r\n\nthree"
     assert list(process.stdout.lines()) == ["two", "", "three"]
 
 

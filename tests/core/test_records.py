@@ -69,8 +69,8 @@ def test_every_released_ledger_opens_whole(tmp_path, monkeypatch, dump):
     path = tmp_path / "ledger.db"
     with contextlib.closing(sqlite3.connect(path)) as db, db:
         db.executescript(dump.read_text())
-        place = ("", str(path), str(path.stat().st_ino))
-        db.execute("INSERT INTO identity VALUES ('0123456789ab', ?, ?, ?)", place)
+        place = (str(path), str(path.stat().st_ino))
+        db.execute("INSERT INTO identity VALUES ('0123456789ab', '', '', '', ?, '', ?)", place)
     monkeypatch.setenv("SANDLEASE_HOME", str(tmp_path))
 
     [broken] = Sandbox.list(status="deleted", labels={"run": "7"})

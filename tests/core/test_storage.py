@@ -116,3 +116,9 @@ def test_the_example_runs_200_rollouts_from_one_snapshot(home):
     printed = subprocess.check_output([sys.executable, ROOT / "examples/rollouts.py"], text=True)
     assert printed == "200 of 200 rollouts saw only their own writes\n"
     assert stored(home) == []
+
+
+def test_a_fork_gets_the_network_that_its_source_has_now(home):
+    with Sandbox.ephemeral(network=["example.com"]) as source:
+        Sandbox.connect(source.id).set_network("none")
+        assert [fork.info.network for fork in source.fork()] == ["none"]

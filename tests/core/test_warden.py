@@ -1,16 +1,19 @@
 """The warden under faults: its own death, lost replies, refused deletes and deadlines."""
 
+import asyncio
+import contextlib
 import json
-import os
 import shutil
 import signal
 import socket
+import sqlite3
 import threading
 import time
 
 import pytest
 
 from sandlease import (
+    AsyncSandbox,
     CleanupFailed,
     NoProviderAvailable,
     Sandbox,
@@ -191,8 +194,7 @@ def test_a_copied_home_is_another_ledger_and_a_moved_one_is_not(home, vendor, tm
     gc(SANDLEASE_HOME=str(copy))
     assert vendor.inventory()
 
-    if os.path.exists("/etc/machine-id") and os.path.getsize("/etc/machine-id"):
-        home = home.rename(tmp_path / "moved")
+    home = home.rename(tmp_path / "moved")
     with Program(source, SANDLEASE_HOME=str(home)) as in_original:
         assert in_original.line() == "released"
     assert vendor.inventory() == {}
@@ -263,3 +265,49 @@ def test_a_local_sandbox_survives_a_jump_of_the_clock(home):
     with Sandbox.ephemeral() as box, gc_after(7200) as sweep:
         assert sweep.wait() == 0
         assert box.run("echo alive").stdout == "alive\n"
+
+
+@pytest.mark.parametrize("elsewhere", ["machine = 'other', host = 'other'", "host = 'other'"])
+def test_replicas_of_a_machine_image_leave_each_other_alone(home, vendor, elsewhere):
+    with Program(OWNER) as original:
+        original.line()
+        # What a replica finds: the same path and inode, written before this sandbox was made.
+        replica = home.parent / "replica"
+        with Program("list(Sandbox.list())", SANDLEASE_HOME=str(replica)) as builder:
+            assert builder.wait() == 0
+        [box] = vendor.inventory().values()
+        with contextlib.closing(sqlite3.connect(replica / "ledger.db")) as db, db:
+            db.execute(
+                f"UPDATE identity SET id = ?, boot = 'earlier', {elsewhere}", [box["ledger"]]
+            )
+        with Program("Sandbox.create().destroy()", SANDLEASE_HOME=str(replica)) as in_replica:
+            assert in_replica.wait() == 0
+        gc(SANDLEASE_HOME=str(replica))
+        assert len(vendor.inventory()) == 1
+
+
+def test_a_burst_of_creates_on_a_cold_warden_is_all_acknowledged(vendor):
+    vendor.inject("check", "Unsupported*")  # which comes after the warden's word
+
+    async def burst():
+        creates = (AsyncSandbox.create() for _ in range(400))
+        return await asyncio.gather(*creates, return_exceptions=True)
+
+    assert {type(outcome) for outcome in asyncio.run(burst())} == {NoProviderAvailable}
+
+
+def test_a_lease_that_ran_out_with_no_warden_cant_be_revived(home, vendor):
+    with Program("Sandbox.create(name='dev', persistent=True, ttl='1h')") as creator:
+        assert creator.wait() == 0
+    kill_wardens(home)
+    source = """
+        real = time.time
+        time.time = lambda: real() + 7200
+        try:
+            Sandbox.connect("dev").renew("1h")
+        except Exception as error:
+            print(error)
+    """
+    with Program(source) as latecomer:
+        assert "ttl ran out" in latecomer.line()
+        wait_until(lambda: not vendor.inventory(), "the delete")

@@ -6,7 +6,9 @@ import contextlib
 import io
 from collections.abc import AsyncGenerator
 from types import TracebackType
-from typing import Self
+from typing import Literal, Self
+
+from msgspec import structs
 
 from sandlease.api.runtime import Undoable, on_runtime
 from sandlease.contract import Output, Terminal
@@ -24,7 +26,7 @@ _LONGEST_LINE = 1 << 20
 class AsyncStream:
     """A process's stdout or stderr. Iterating gives bytes as they come, until the process ends."""
 
-    def __init__(self, background: Background, name: str) -> None:
+    def __init__(self, background: Background, name: Literal["stdout", "stderr"]) -> None:
         self._background = background
         self._name = name
         # What `lines` has fetched but not yet given, for whichever reader comes next.
@@ -93,6 +95,9 @@ class AsyncProcess(Undoable):
     async def output(self) -> AsyncGenerator[Output]:
         """Yield both streams as they come. Each item has a `stream` and its `data`."""
         with self._background.reading(["stdout", "stderr"]):
+            for stream in (self._stdout, self._stderr):
+                if ahead := stream._take(len(stream._ahead)):
+                    yield Output(stream._name, ahead)
             while output := await _next_output(self._background, ["stdout", "stderr"]):
                 yield output
 
@@ -111,7 +116,12 @@ class AsyncProcess(Undoable):
 
         After `timeout` this raises `StillRunning`, and leaves the process alone.
         """
-        return await self._background.wait(parse_optional_duration(timeout, "timeout"))
+        result = await self._background.wait(parse_optional_duration(timeout, "timeout"))
+        return structs.replace(
+            result,
+            stdout_bytes=bytes(self._stdout._ahead) + result.stdout_bytes,
+            stderr_bytes=bytes(self._stderr._ahead) + result.stderr_bytes,
+        )
 
     @on_runtime
     async def wait_for_port(self, port: int, *, timeout: Duration = 30) -> None:
@@ -186,6 +196,8 @@ class AsyncForward(Undoable):
 
 
 def parse_terminal(size: tuple[int, int]) -> Terminal:
+    if len(size) != 2:
+        raise InvalidArgument(f"pty is True or (rows, columns), not {size!r:.80}")
     rows, columns = size
     return Terminal(parse_count(rows, "rows", 1, 65535), parse_count(columns, "columns", 1, 65535))
 

@@ -115,8 +115,12 @@ class AsyncSandbox(Undoable):
         """Borrow a sandbox. No failure here destroys it, and neither does leaving a block."""
         script = None if setup is None else await anyio.to_thread.run_sync(parse_setup, setup)
         connection = await connect(await current_core(), _reference(name_or_id))
-        if script:
-            await commands.run_setup(connection, script)
+        try:
+            if script:
+                await commands.run_setup(connection, script)
+        except BaseException:
+            await connection.disconnect()
+            raise
         return cls(connection)
 
     @staticmethod
@@ -335,6 +339,8 @@ class AsyncSandbox(Undoable):
 
     async def release(self) -> None:
         """End a claim. A released member is destroyed, never reused."""
+        if self.info.pool is None:
+            raise InvalidArgument("this sandbox is no pool's member: use destroy or disconnect")
         await self.destroy()
 
     async def __aenter__(self) -> Self:

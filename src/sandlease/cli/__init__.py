@@ -1,5 +1,7 @@
 """The `sandlease` command. Its modules load the core only once a command runs."""
 
+import atexit
+import gc
 import os
 import pkgutil
 import sys
@@ -51,6 +53,9 @@ def cli() -> None:
 
 def main() -> None:
     """Our own failures exit with 125, so that they can't be taken for a command's."""
+    # Collecting during the imports, and again on the way out, would be a tenth of a short run.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         code = cli.main(prog_name="sandlease", standalone_mode=False)
         sys.stdout.flush()
@@ -65,6 +70,9 @@ def main() -> None:
         code = 141
     except (SandleaseError, OSError) as error:
         complain(error)
+        code = OUR_FAILURE
+    except Exception:
+        sys.excepthook(*sys.exc_info())  # a bug of ours
         code = OUR_FAILURE
     sys.exit(code if isinstance(code, int) else 0)
 

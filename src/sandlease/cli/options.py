@@ -74,9 +74,8 @@ def spec_options(command: Callable[..., Any]) -> Callable[..., Any]:
         flags["setup"] = setup_file or flags["setup"]
         flags["network"] = allow or flags["network"]
         given = {name: flags.pop(name) for name in sandlease.SpecOptions.__annotations__}
-        spec = {
-            name: value for name, value in given.items() if value or type(value) in (int, float)
-        }
+        # An empty value stays, to be refused: `--memory "$UNSET"` must not mean no limit.
+        spec = {k: v for k, v in given.items() if v not in (None, (), {}) and v is not False}
         return command(spec=spec, **flags)
 
     return _together(

@@ -29,6 +29,10 @@ _BEST_SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash; exec /
 _OPTIONS_FIRST = {"allow_interspersed_args": False}
 
 
+class _CommandFailed(Exception):
+    """Leaves the block as a failure, which is what --keep-on-failure looks for."""
+
+
 def _stream_options(command: Callable[..., Any]) -> Callable[..., Any]:
     command = click.option("--timeout", metavar="TIME", help="Kill it then, and exit with 124.")(
         command
@@ -73,17 +77,18 @@ def run(
     else:
         block = sandlease.Sandbox.ephemeral(**spec, **lease)
 
-    with progress_bars(), block as box:
-        announce_ports(box)
-        try:
-            code = _execute(box, command, interactive, tty, as_json, **options)
-        except click.exceptions.Exit as stop:  # our reader left, which is no failure to keep
-            code = stop.exit_code
-        else:
-            if code and lease["keep_on_failure"]:
-                box.renew(lease["keep_on_failure"])
-                box.detach()
-                complain(f"kept for {lease['keep_on_failure']}: sandlease shell {box.id}")
+    code = 0
+    try:
+        with progress_bars(), block as box:
+            announce_ports(box)
+            try:
+                if code := _execute(box, command, interactive, tty, as_json, **options):
+                    raise _CommandFailed
+            except click.exceptions.Exit as stop:  # our reader left, which is no failure to keep
+                code = stop.exit_code
+    except _CommandFailed as failed:
+        for note in getattr(failed, "__notes__", []):
+            complain(note)
     sys.exit(code)
 
 

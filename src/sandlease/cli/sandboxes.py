@@ -52,7 +52,7 @@ def create(spec: dict[str, Any], owner: int | None, as_json: bool, **lease: Any)
 )
 @label_option
 @click.option("--provider", help="Only on this provider.")
-@click.option("-n", "--limit", type=click.IntRange(1), help="Only this many, newest first.")
+@click.option("-n", "--limit", type=click.IntRange(1, 10**9), help="Only this many, newest first.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only ids.")
 @json_option
 def ls(

@@ -77,6 +77,7 @@ class LedgerCatalog(Catalog):
                     tasks.start_soon(purge_members)
         self._core.guard(self._chain).nudge()
         if failures:
+            await self._core.guard(self._chain).start()
             raise failures[0]
 
     async def get_snapshot(self, name: str) -> SnapshotInfo:

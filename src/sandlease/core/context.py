@@ -23,6 +23,9 @@ log = logging.getLogger("sandlease")
 class Guard(Protocol):
     """Whatever watches a chain's leases from outside their owner."""
 
+    async def ensure(self) -> None:
+        """Start it unless it is known to be running, without waking it."""
+
     async def start(self) -> None:
         """Make sure that it is running or starting, and will look at the ledger again."""
 

@@ -8,13 +8,11 @@ import platformdirs
 
 def state_home() -> Path:
     chosen = os.environ.get("SANDLEASE_HOME")
-    return (
-        Path(chosen).expanduser().resolve() if chosen else platformdirs.user_state_path("sandlease")
-    )
+    return Path(os.path.expanduser(chosen or platformdirs.user_state_dir("sandlease"))).resolve()
 
 
 def settings_file() -> Path:
     chosen = os.environ.get("SANDLEASE_CONFIG")
     if chosen:
-        return Path(chosen).expanduser()
+        return Path(os.path.expanduser(chosen))
     return platformdirs.user_config_path("sandlease") / "sandlease.toml"

@@ -38,7 +38,7 @@ def is_alive(process: ProcessId) -> bool | None:
     pid, started, machine, boot, _ = process.split("/")
     if space_of(process) != own_space():
         own_machine, own_boot, _ = own_space().split("/")
-        rebooted = machine == own_machine != _UNKNOWN and boot != own_boot
+        rebooted = machine == own_machine != _UNKNOWN and _UNKNOWN != boot != own_boot != _UNKNOWN
         return False if rebooted else None
     now_started = _start_time(int(pid))
     return now_started is not None and (
@@ -66,12 +66,16 @@ def machine_id() -> str:
     return _read("/etc/machine-id")
 
 
+def boot_id() -> str:
+    return _read("/proc/sys/kernel/random/boot_id")
+
+
 @functools.cache
 def _space(pid: int) -> str:
     # Start times are relative to a time namespace, as pids are to a pid namespace.
     links = (Path("/proc/self/ns", kind) for kind in ("pid", "time"))
     namespaces = "-".join(str(link.stat().st_ino) for link in links if link.exists())
-    return f"{machine_id()}/{_read('/proc/sys/kernel/random/boot_id')}/{namespaces}"
+    return f"{machine_id()}/{boot_id()}/{namespaces}"
 
 
 def _read(path: str) -> str:

@@ -2,22 +2,21 @@
 
 import contextlib
 import os
-import secrets
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
-import anyio
 import msgspec
 
 from sandlease.errors import LedgerError
 from sandlease.host.forks import before_fork, no_fork
-from sandlease.host.processes import machine_id
-from sandlease.ledger import sandboxes
+from sandlease.ledger import ballast
+from sandlease.ledger.identity import identify
 from sandlease.ledger.schema import MIGRATIONS
 from sandlease.ledger.table import Db
+from sandlease.ledger.worker import run_in_turn
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -41,7 +40,6 @@ class Ledger:
         self.home = home
         self.path = home / "ledger.db"
         self._db: Db | None = None
-        self._one_at_a_time = anyio.CapacityLimiter(1)
         before_fork(self._close)
         self._transact("BEGIN", lambda db: None)
         self._inode = self.path.stat().st_ino
@@ -64,6 +62,14 @@ class Ledger:
         """A cancellation arrives before the transaction or after its result, never between."""
         return await self._run("BEGIN IMMEDIATE", lambda db: query(db, *args, **kwargs))
 
+    async def write_new(
+        self, query: Callable[Concatenate[Db, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """For the record of something new, which a full disk refuses: the ballast isn't for it."""
+        return await run_in_turn(
+            lambda: self._transact("BEGIN IMMEDIATE", lambda db: query(db, *args, **kwargs), False)
+        )
+
     async def scrub(self) -> None:
         """Empty the write-ahead log, which still holds the values that deletions erased."""
 
@@ -71,20 +77,25 @@ class Ledger:
             db.execute("PRAGMA busy_timeout = 50")
             db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
             db.execute(f"PRAGMA busy_timeout = {_LOCK_TIMEOUT * 1000:.0f}")
+            ballast.fill(self.home)
 
         await self._run("", checkpoint)
 
     async def _run(self, begin: str, query: Callable[[Db], T]) -> T:
-        return await anyio.to_thread.run_sync(
-            self._transact, begin, query, limiter=self._one_at_a_time
-        )
+        return await run_in_turn(lambda: self._transact(begin, query))
 
-    def _transact(self, begin: str, query: Callable[[Db], T]) -> T:
+    def _transact(self, begin: str, query: Callable[[Db], T], use_ballast: bool = True) -> T:
         with no_fork, self._explained():
-            db = self._db = self._db or self._open()
-            with db:
-                db.execute(begin)
-                return query(db)
+            while True:
+                try:
+                    db = self._db = self._db or self._open()
+                    with db:
+                        db.execute(begin)
+                        return query(db)
+                except sqlite3.OperationalError as error:
+                    is_full = _code(error) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+                    if not (is_full and use_ballast and ballast.spend(self.home)):
+                        raise
 
     def _close(self) -> None:
         # SQLite's locks belong to a process, so a connection that crosses a fork loses commits.
@@ -97,6 +108,7 @@ class Ledger:
             self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
             with contextlib.suppress(FileExistsError):
                 os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
+                ballast.fill(self.home)
             file = self.path.stat()
         except OSError as error:
             raise self._error(f"{error.strerror}. Mend that") from error
@@ -114,7 +126,7 @@ class Ledger:
             with db:
                 db.execute("BEGIN IMMEDIATE")
                 self._migrate(db)
-                self.id = self._identify(db, str(file.st_ino))
+                self.id = identify(db, self.path)
         except BaseException:
             db.close()
             raise
@@ -135,18 +147,6 @@ class Ledger:
                 db.execute(statement)
             db.execute(f"PRAGMA user_version = {version + 1}")
 
-    def _identify(self, db: Db, inode: str) -> str:
-        """A moved or restored ledger keeps two of machine, path and inode. A copy doesn't."""
-        here = (machine_id(), str(self.path), inode)
-        ledger_id, *there = db.execute("SELECT * FROM identity").fetchone() or ("", "", "", "")
-        if here != tuple(there):
-            if sum(now == then != "" for now, then in zip(here, there, strict=True)) < 2:
-                ledger_id = secrets.token_hex(6)
-                sandboxes.disown_all(db)
-            db.execute("DELETE FROM identity")
-            db.execute("INSERT INTO identity VALUES (?, ?, ?, ?)", (ledger_id, *here))
-        return str(ledger_id)
-
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
@@ -154,13 +154,16 @@ class Ledger:
         except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
             raise
         except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
-            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-            raise self._error(f"{error}; {_FIXES.get(code, _CORRUPT)}") from error
+            raise self._error(f"{error}; {_FIXES.get(_code(error), _CORRUPT)}") from error
 
     def _error(self, problem: str) -> LedgerError:
         return LedgerError(
             f"can't use the ledger {self.path}: {problem}, or set SANDLEASE_HOME to another folder"
         )
+
+
+def _code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
 def _use_write_ahead_log(db: Db) -> None:
@@ -170,7 +173,7 @@ def _use_write_ahead_log(db: Db) -> None:
         try:
             db.execute("PRAGMA journal_mode = WAL")
         except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+            if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                 raise
             time.sleep(0.005)
         else:

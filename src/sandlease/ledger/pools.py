@@ -9,6 +9,7 @@ from sandlease.errors import InUse, PoolNotFound
 from sandlease.host.processes import ProcessId
 from sandlease.ledger import listing, sandboxes, storage
 from sandlease.ledger.history import as_datetime
+from sandlease.ledger.resources import backoff
 from sandlease.ledger.rows import (
     LEASES,
     POOLS,
@@ -111,11 +112,17 @@ def reserve_member(db: Db, pool: PoolRow, maker: ProcessId) -> SandboxRow:
     return row
 
 
-def note_refill(db: Db, pool: PoolRow, error: str | None, retry_at: float = 0) -> None:
-    """A batch that fails together counts as one failure."""
-    failures = pool.failures + 1 if error else 0
+def note_refill(db: Db, pool: PoolRow, error: str | None) -> None:
+    """Back off after an error. A batch that fails together counts once.
+
+    A success clears the error but not the count, or members that die once they are ready would be
+    replaced at full speed for ever. The count starts over after a quiet minute.
+    """
     current = ("id = ? AND revision = ?", pool.id, pool.revision)
-    POOLS.update(db, *current, failures=failures, retry_at=retry_at, error=error)
+    POOLS.update(db, *current, error=error)
+    if error:
+        failures = pool.failures if time.time() < pool.retry_at + 60 else 0
+        POOLS.update(db, *current, failures=failures + 1, retry_at=time.time() + backoff(failures))
 
 
 def delete(db: Db, name: str, force: bool) -> list[str]:

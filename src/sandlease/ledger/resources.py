@@ -13,6 +13,10 @@ from sandlease.ledger.table import Db
 HOLD = 60.0
 
 
+def backoff(failures: int) -> float:
+    return float(min(60, 0.5 * 2 ** min(failures, 10)))
+
+
 def request(db: Db, resource: Resource) -> None:
     RESOURCES.insert(db, resource)
     note_scope(db, Scope(resource.scope, resource.binding))

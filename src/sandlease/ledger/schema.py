@@ -3,7 +3,13 @@
 MIGRATIONS = (
     """
     CREATE TABLE identity (
-        id TEXT NOT NULL, machine TEXT NOT NULL, path TEXT NOT NULL, inode TEXT NOT NULL
+        id TEXT NOT NULL,
+        machine TEXT NOT NULL,
+        host TEXT NOT NULL,
+        boot TEXT NOT NULL,
+        path TEXT NOT NULL,
+        device TEXT NOT NULL,
+        inode TEXT NOT NULL
     );
 
     CREATE TABLE sandboxes (

@@ -73,7 +73,7 @@ def _each(values: Iterable[Any], option: str, parse: Callable[[Any], T]) -> tupl
 def _mount(mount: Mount | str) -> Mount:
     if not isinstance(mount, Mount):
         mount = Mount(*_split(mount, "HOST_PATH:GUEST_PATH[:ro|:rw]", default_mode="ro"))
-    source = Path(mount.source).expanduser()
+    source = Path(os.path.expanduser(mount.source))
     if not os.path.exists(source):
         raise InvalidArgument(f"can't mount {source}: it doesn't exist on this machine")
     return Mount(str(source.resolve()), _target(mount.target), bool(mount.read_only))

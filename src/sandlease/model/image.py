@@ -60,12 +60,14 @@ def parse_image(value: Image | str | os.PathLike[str]) -> Image:
         return value
     if not isinstance(value, str | os.PathLike):
         raise InvalidArgument(f"image must be a name, a path or an Image, not {value!r:.80}")
+    if isinstance(value, str) and not value.strip():
+        raise InvalidArgument("image is empty: name one, or leave the option out")
     if isinstance(value, str) and not (
         value.startswith((".", "/", "~")) or value.lower().endswith(_ARCHIVE_SUFFIXES)
     ):
         return Image.from_registry(value.strip())
 
-    path = Path(value).expanduser()
+    path = Path(os.path.expanduser(value))
     if not path.exists():
         raise InvalidArgument(f"the image path {path} doesn't exist")
     if path.is_file():

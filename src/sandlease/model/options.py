@@ -99,7 +99,7 @@ def parse_env(env: Mapping[str, str] | None) -> dict[str, str]:
 def parse_setup(setup: str | os.PathLike[str]) -> str:
     """Shell text from a string or a file, with Windows line ends and a BOM taken out."""
     if isinstance(setup, os.PathLike):
-        path = Path(setup).expanduser()
+        path = Path(os.path.expanduser(setup))
         try:
             with path.open(encoding="utf-8-sig") as file:
                 setup = file.read(MAX_SCRIPT_BYTES + 1)

@@ -33,6 +33,8 @@ def parse_query(
             raise InvalidArgument(f"status is one of {', '.join(get_args(Status))}, not {each!r}")
     if not isinstance(page_size, int) or not 1 <= page_size <= MAX_PAGE_SIZE:
         raise InvalidArgument(f"page_size must be from 1 to {MAX_PAGE_SIZE}, not {page_size!r}")
+    if provider is not None and not (isinstance(provider, str) and provider.isprintable()):
+        raise InvalidArgument(f"provider must be a name, not {provider!r:.80}")
     return Query(
         labels=parse_labels(labels),
         statuses=statuses,

@@ -29,7 +29,8 @@ from sandlease.warden.publisher import Publisher
 LINGER = 3.0
 """How long it stays with nothing to guard, in case the next sandbox is on its way."""
 _SWEEP_INTERVAL = 300.0
-_REST = 0.02
+_REST = 0.05
+_WATCH_AFTER = 0.25
 
 
 class Warden:
@@ -63,6 +64,9 @@ class Warden:
         await self._core.ledger.scrub()
         for bound in self._chain.usable:
             await bound.provider.aclose()
+
+    async def ensure(self) -> None:
+        pass
 
     async def start(self) -> None:
         self.nudge()
@@ -125,10 +129,12 @@ class Warden:
             and self._core.ledger.is_in_place()
         ):
             reserve = partial(claims.reserve_members, core=self._core, chain=self._chain)
-            for pool, row in await self._core.ledger.write(reserve):
+            for pool, row in await self._core.ledger.write_new(reserve):
                 self._jobs.start(row.id, partial(self._refill, pool, row))
 
     async def _watch(self, bound: Bound, resource: Resource, instance: int) -> None:
+        # Many sandboxes are gone within moments, and their owners would notice a death themselves.
+        await anyio.sleep(_WATCH_AFTER)
         try:
             async with contextlib.aclosing(bound.provider.watch(bound.ref(resource))) as changes:
                 async for _ in changes:

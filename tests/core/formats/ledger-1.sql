@@ -3,7 +3,7 @@ BEGIN TRANSACTION;
 CREATE TABLE errors ( sandbox_id TEXT NOT NULL, position INTEGER NOT NULL, code TEXT NOT NULL, fatal BOOLEAN NOT NULL, instance INTEGER NOT NULL, message TEXT NOT NULL, time DOUBLE PRECISION NOT NULL, fault_id TEXT, PRIMARY KEY (sandbox_id, position) );
 INSERT INTO "errors" VALUES('sb-b0ef96888836',1,'SETUP_FAILED',1,1,'setup exited with 3: why',1798201857.09938,NULL);
 CREATE TABLE heartbeats (space TEXT PRIMARY KEY, time DOUBLE PRECISION NOT NULL);
-CREATE TABLE identity ( id TEXT NOT NULL, machine TEXT NOT NULL, path TEXT NOT NULL, inode TEXT NOT NULL );
+CREATE TABLE identity ( id TEXT NOT NULL, machine TEXT NOT NULL, host TEXT NOT NULL, boot TEXT NOT NULL, path TEXT NOT NULL, device TEXT NOT NULL, inode TEXT NOT NULL );
 CREATE TABLE labels ( subject TEXT NOT NULL, key TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (subject, key) );
 INSERT INTO "labels" VALUES('sb-b0ef96888836','run','7');
 INSERT INTO "labels" VALUES('sl-drive-bc38ed2a487e','team','x');

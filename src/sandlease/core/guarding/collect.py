@@ -85,7 +85,7 @@ async def _when_others_have_finished(core: Core) -> Survey:
     while True:
         survey = await core.ledger.read(take_survey)
         doomed = (each for each in survey.resources.values() if each.state == "doomed")
-        busy = any(decisions.free_at(survey, resource) > survey.now for resource in doomed)
+        busy = any(decisions.is_held(survey, resource) for resource in doomed)
         if not busy or anyio.current_time() > deadline:
             return survey
         await anyio.sleep(0.05)

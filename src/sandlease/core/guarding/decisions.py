@@ -78,7 +78,7 @@ def shortfall(survey: Survey, pool: PoolRow) -> int:
     wanted = _wanted(survey, pool)
     # With no max_size claims are unlimited, but deletes that never finish must still stop refills.
     cap = 2 * wanted + count["claimed"] if pool.max_size is None else pool.max_size
-    at_once = 1 if pool.failures else MAX_STARTING
+    at_once = 1 if pool.error else MAX_STARTING
     room = min(cap - count.total(), at_once - count["starting"])
     return max(0, min(wanted - count["ready"] - count["starting"], room))
 
@@ -105,10 +105,9 @@ def renewal_at(lease: Lease, resource: Resource, rolling: float | None) -> float
     return max(resource.deadline - rolling * 2 / 3, resource.retry_at)
 
 
-def free_at(survey: Survey, resource: Resource) -> float:
-    """When nobody else will be holding it."""
-    held = resource.holder and survey.alive[resource.holder] is not False
-    return resource.held_until if held else 0
+def is_held(survey: Survey, resource: Resource) -> bool:
+    holder = resource.holder
+    return bool(holder and survey.alive[holder] is not False and resource.held_until > survey.now)
 
 
 def deadlines(survey: Survey) -> Iterator[float]:
@@ -141,10 +140,6 @@ def has_work(survey: Survey, chain: Chain) -> bool:
         or any(row.id in ours for row in survey.leased_storage)
         or any(is_refilled_by(pool, chain) for pool in survey.pools)
     )
-
-
-def backoff(failures: int) -> float:
-    return float(min(60, 0.5 * 2 ** min(failures, 10)))
 
 
 def _idle_at(survey: Survey, lease: Lease) -> float:

@@ -19,6 +19,7 @@ from sandlease.errors import InUse, SandleaseError, WardenUnavailable
 
 _PATIENCE = 60.0
 _TRIES = 3
+_NUDGE = b"\n"
 
 
 class WardenLink:
@@ -27,16 +28,21 @@ class WardenLink:
         self._chain = chain
         self._socket: socket.socket | None = None
         self._connecting = anyio.Lock(fast_acquire=True)
+        self._asking = anyio.Lock(fast_acquire=True)
         self._ids = itertools.count(1)
         self._asked: dict[int, asyncio.Future[Answer | None]] = {}
         self._refilled = anyio.Event()
         self._quick_deaths = 0
 
+    async def ensure(self) -> None:
+        if self._socket is None:
+            await self._connect()
+
     async def start(self) -> None:
-        await self._send(b"\n")
+        await self._send(_NUDGE)
 
     def nudge(self) -> None:
-        self._try_send(b"\n")
+        self._try_send(_NUDGE)
 
     async def confirm(self, bound: Bound) -> None:
         if error := await self._ask(Ask(next(self._ids), scope=bound.scope)):
@@ -51,23 +57,28 @@ class WardenLink:
 
     async def _ask(self, ask: Ask) -> str | None:
         with anyio.move_on_after(_PATIENCE):
-            for _ in range(_TRIES):
-                await self._send(msgspec.json.encode(ask) + b"\n")
-                self._asked[ask.id] = asyncio.get_running_loop().create_future()
-                try:
-                    if answer := await self._asked[ask.id]:
-                        return answer.error
-                finally:
-                    del self._asked[ask.id]
+            # One at a time, so that a burst can't overflow the socket in either direction.
+            async with self._asking:
+                for _ in range(_TRIES):
+                    await self._send(msgspec.json.encode(ask) + b"\n")
+                    self._asked[ask.id] = asyncio.get_running_loop().create_future()
+                    try:
+                        if answer := await self._asked[ask.id]:
+                            return answer.error
+                    finally:
+                        del self._asked[ask.id]
             raise self._unavailable("keeps exiting")
         raise self._unavailable(f"didn't answer within {_PATIENCE:.0f} s")
 
     async def _send(self, line: bytes) -> None:
-        for _ in range(_TRIES):
-            if self._try_send(line):
-                return
-            await self._connect()
-        raise self._unavailable("keeps exiting")
+        connects = 0
+        while not self._try_send(line):
+            if self._socket:
+                await anyio.sleep(0.01)  # it is full, and the warden is still starting
+            elif (connects := connects + 1) > _TRIES:
+                raise self._unavailable("keeps exiting")
+            else:
+                await self._connect()
 
     def _try_send(self, line: bytes) -> bool:
         if self._socket is None:
@@ -75,7 +86,7 @@ class WardenLink:
         try:
             self._socket.send(line, getattr(socket, "MSG_NOSIGNAL", 0))
         except BlockingIOError:
-            pass  # it has lines of ours yet to read
+            return line == _NUDGE  # the lines that it has yet to read will wake it just as well
         except OSError:
             self._socket = None
             return False

@@ -1,7 +1,6 @@
 """One idempotent step toward "whatever has no lease is gone". The warden and `gc` both run it."""
 
 import math
-import time
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
 
@@ -19,6 +18,7 @@ from sandlease.ledger.table import Db
 
 Work = Callable[[], Awaitable[object]]
 _CALLS_AT_ONCE = 32
+_ASK_AGAIN = 0.25
 
 
 class Jobs:
@@ -70,8 +70,11 @@ class Reconciler:
         times = list(decisions.deadlines(survey))
 
         def when_due(at: float, resource: Resource, bound: Bound, work: Work) -> None:
-            times.append(due := max(at, decisions.free_at(survey, resource)))
-            if due <= survey.now:
+            if at > survey.now:
+                times.append(at)
+            elif decisions.is_held(survey, resource):
+                times.append(survey.now + _ASK_AGAIN)  # nobody announces the release of a hold
+            else:
                 self._jobs.start(
                     (resource.key, resource.state), partial(self._limited, bound, work)
                 )
@@ -140,7 +143,7 @@ def _end_what_is_due(db: Db, judge_unseen: bool) -> Survey:
     for pool in survey.pools:
         if any(m.status == "failed" and m.is_spare for m in survey.members.get(pool.id, [])):
             died = "a member died before it was claimed: `sandlease ls --all` shows it"
-            pools.note_refill(db, pool, died, time.time() + decisions.backoff(pool.failures))
+            pools.note_refill(db, pool, died)
     for storage_id in due.storage:
         storage.end(db, storage_id)
     for present in due.presence:

@@ -133,7 +133,8 @@ class Background:
 
     async def _pump(self, command: Command) -> None:
         connection = self.connection
-        connection.on_disconnect.add(self._scope.cancel)
+        if self._timeout is None:  # one with a timeout is followed on, so that it is enforced
+            connection.on_disconnect.add(self._scope.cancel)
         try:
             with self._scope:
                 async with contextlib.AsyncExitStack() as stack:

@@ -13,7 +13,13 @@ from msgspec import structs
 from sandlease.contract import Capability, Command, Exit, Output, Process, Terminal
 from sandlease.core.guest.connection import Connection
 from sandlease.core.providers.registry import as_ours
-from sandlease.errors import CommandTimeout, InvalidArgument, SandboxGone, SetupFailed
+from sandlease.errors import (
+    CommandTimeout,
+    InvalidArgument,
+    ProviderUnavailable,
+    SandboxGone,
+    SetupFailed,
+)
 from sandlease.model.options import MAX_SCRIPT_BYTES, check_string, parse_env, parse_user
 from sandlease.model.records import Result
 
@@ -58,6 +64,8 @@ def build_command(
         connection.bound.require(Capability.USER)
     if terminal:
         connection.bound.require(Capability.PTY)
+    if not isinstance(cwd, str | os.PathLike | None):
+        raise InvalidArgument(f"cwd must be a path, not {cwd!r:.80}")
     folder = connection.resolve(os.fspath(cwd)) if cwd else connection.record.row.workdir or "/"
     check_string(folder, "cwd", 4095)
     return Command(
@@ -98,7 +106,7 @@ async def run(
 
 
 async def run_setup(connection: Connection, script: str) -> None:
-    """Shell text stops at its first failing line. A script with a `#!` line runs as it says."""
+    """Shell text runs under `sh -e`. A script with a `#!` line runs as it says."""
     if script.startswith("#!"):
         result = await run(connection, build_command(connection, _RUN_STDIN, stdin=True), script)
     else:
@@ -119,7 +127,10 @@ async def start(
             await attempt.enter_async_context(connection.in_use())
             # Not cancelled halfway, which could leave a command that nobody can kill.
             with anyio.CancelScope(shield=True, deadline=anyio.current_time() + 120):
-                process = await connection.provider.start(connection.ref, command)
+                try:
+                    process = await connection.provider.start(connection.ref, command)
+                except OSError as error:
+                    raise as_ours(error) from error
                 attempt.push_async_callback(_close, process)
                 await stack.enter_async_context(attempt.pop_all())
                 return process
@@ -157,7 +168,7 @@ async def follow(
         helpers.cancel_scope.deadline = anyio.current_time() + TIME_TO_DIE
         await process.kill()
 
-    ending = Exit(128 + signal.SIGKILL)
+    ending = None
     if timeout is None and input is None:
         ending = await receive()
     else:
@@ -173,11 +184,13 @@ async def follow(
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
-    if ending.faults:
+    if ending and ending.faults:
         await connection.note(*ending.faults)
-    if ending.code == 128 + signal.SIGKILL and not timed_out:
-        # That is also how a command ends when its sandbox is killed around it.
+    if ending is None or timed_out or ending.code == 128 + signal.SIGKILL:
+        # That is also how a command ends when its sandbox hangs, or is killed around it.
         await connection.require_unharmed(instance)
+    if ending is None:
+        raise ProviderUnavailable("the command timed out, and the sandbox didn't confirm its kill")
     return ending, timed_out
 
 

@@ -15,13 +15,14 @@ from sandlease.core.context import Core, protect
 from sandlease.core.lifecycle import health, teardown
 from sandlease.core.lifecycle.leases import Terms, holding, keep_deadline
 from sandlease.core.providers.chain import Chain
-from sandlease.core.providers.registry import Bound
+from sandlease.core.providers.registry import Bound, as_ours
 from sandlease.errors import (
     InvalidArgument,
     NotReady,
     ProviderUnavailable,
     SandboxGone,
     SandboxPaused,
+    SandleaseError,
 )
 from sandlease.host.processes import ProcessId, pid_of
 from sandlease.ledger import history, sandboxes
@@ -40,6 +41,7 @@ async def connect(core: Core, name_or_id: str) -> "Connection":
     record = await core.ledger.read(sandboxes.get, name_or_id)
     if not record.row.is_usable:
         raise health.gone(record)
+    await core.ledger.write(health.end_if_lease_is_over, record.row.id)
     if record.row.status == "creating" or record.resource is None:
         raise NotReady(f"sandbox {name_or_id} is still being created: connect once it is running")
     if record.row.is_spare:
@@ -117,6 +119,11 @@ class Connection:
         except ProviderUnavailable as error:
             await health.note_outage(self.core, self.bound, self.id, error)
             raise
+        except (SandleaseError, OSError):
+            raise
+        except Exception as error:
+            await health.note_outage(self.core, self.bound, self.id, error)
+            raise as_ours(error) from error
 
     async def observe(self, look: Callable[[Ref], Awaitable[T]]) -> T:
         """Ask the provider about the sandbox. That isn't activity, and works while it is paused."""
@@ -177,9 +184,12 @@ class Connection:
         await self._keep_deadline()
 
     async def keep(self, ttl: float, failure: BaseException) -> None:
-        """Let a failed run outlive its owner for a while."""
-        status = "running" if self.record.row.status == "creating" else self.record.row.status
-        await self.hand_over(None, status=status, expires_at=time.time() + ttl, idle_timeout=None)
+        """Let a failed run outlive its owner for a while, unless it has been handed over."""
+        await self.reload()
+        if self.record.row.owner != self.core.me:
+            return
+        finish = {"status": "running"} if self.record.row.status == "creating" else {}
+        await self.hand_over(None, expires_at=time.time() + ttl, idle_timeout=None, **finish)
         failure.add_note(f"The sandbox is kept for {ttl:g} s: sandlease shell {self.id}")
 
     async def set_paused(self, paused: bool) -> None:
@@ -197,13 +207,16 @@ class Connection:
             wide = network == "public"
             self.bound.require(Capability.PUBLIC_NETWORK if wide else Capability.ALLOW_LIST)
         async with self.in_use(Capability.SET_NETWORK, paused_too=True):
-            await self.provider.set_network(self.ref, network)
-        await self._change(spec=structs.replace(self.record.row.spec, network=network))
+            # Both or neither, or a restart or a fork would bring the old rules back.
+            with anyio.CancelScope(shield=True):
+                await self.provider.set_network(self.ref, network)
+                await self._change(spec=structs.replace(self.record.row.spec, network=network))
 
     async def disconnect(self) -> None:
         while self.on_disconnect:
             self.on_disconnect.pop()()
-        with anyio.CancelScope(shield=True):
+        # Whatever goes wrong in hanging up must not hide why we are leaving.
+        with anyio.CancelScope(shield=True), contextlib.suppress(Exception):
             await self.provider.disconnect(self.ref)
 
     async def destroy(self, only_if_mine: bool = False) -> None:
@@ -218,11 +231,14 @@ class Connection:
             await self.disconnect()
 
     async def _change(self, **changes: object) -> None:
-        usable = "status IN ('creating', 'running', 'paused')"
-        changed = await self.core.ledger.write(
-            sandboxes.change, self.id, usable, active_at=time.time(), **changes
-        )
+        def change(db: Db) -> Record | None:
+            health.end_if_lease_is_over(db, self.id)
+            usable = "status IN ('creating', 'running', 'paused')"
+            return sandboxes.change(db, self.id, usable, active_at=time.time(), **changes)
+
+        changed = await self.core.ledger.write(change)
         if changed is None:
+            self.guard.nudge()
             await self.reload()
             raise health.gone(self.record)
         self.record = changed

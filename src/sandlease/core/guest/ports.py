@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 from collections.abc import Awaitable, Callable
 
 import anyio
@@ -26,6 +27,7 @@ class Listener:
         self.port = port
         self._scope = anyio.CancelScope()
         self._closed = anyio.Event()
+        self._pid = os.getpid()
 
     async def open(self, core: Core, dial: Dial) -> None:
         wanted = self.port
@@ -62,8 +64,9 @@ class Listener:
         self._scope.cancel()
 
     async def aclose(self) -> None:
-        self.cancel()
-        await self._closed.wait()
+        if os.getpid() == self._pid:  # a forked child has no say, and would wait for ever
+            self.cancel()
+            await self._closed.wait()
 
 
 async def forward(connection: Connection, port: Port) -> Listener:

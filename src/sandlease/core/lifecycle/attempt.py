@@ -132,9 +132,16 @@ class Attempt:
         wanted = resources.arrive(
             db, requested, created.native, deadline=created.expires_at, deadline_goal=goal
         )
+        # With no step left, this is also the last one, which saves a transaction.
+        finished = self.terms.owner == self.row.owner and not (
+            request.spec.setup or request.spec.ports
+        )
         record = wanted and sandboxes.change(
             db,
             self.row.id,
+            status="running" if finished else "creating",
+            idle_timeout=self.terms.idle_timeout if finished else None,
+            active_at=time.time(),
             resource=requested.key,
             provider=bound.name,
             workdir=created.workdir,

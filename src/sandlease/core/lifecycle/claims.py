@@ -4,7 +4,7 @@ import time
 
 import anyio
 
-from sandlease.core.context import Core, protect
+from sandlease.core.context import Core
 from sandlease.core.guarding import decisions
 from sandlease.core.guarding.survey import take_survey
 from sandlease.core.guest.connection import Connection
@@ -40,7 +40,9 @@ async def claim(core: Core, chain: Chain, wanted: Claim, terms: Terms) -> Connec
     place = Presence(
         id=new_id("wait"), subject="", process=core.me, since=now, until=now + wanted.timeout
     )
-    await protect(guard, chain.usable[0])
+    first = chain.usable[0]
+    # Woken now, the warden would only compete with us: `take_over` wakes it.
+    await (guard.ensure() if first.provider.watches_owner else guard.confirm(first))
     while True:
         record = await _wait_for_member(core, chain, wanted, place)
         try:
@@ -52,7 +54,9 @@ async def claim(core: Core, chain: Chain, wanted: Claim, terms: Terms) -> Connec
                 await connection.take_over(terms)
                 return connection
         except SandboxGone:
-            continue  # it died while it waited; our place in line is kept
+            # It died while it waited. Our place in line is kept.
+            if time.time() > now + wanted.timeout:
+                raise await core.ledger.read(_timed_out, wanted) from None
 
 
 async def _wait_for_member(core: Core, chain: Chain, wanted: Claim, place: Presence) -> Record:
@@ -103,7 +107,6 @@ async def make_member(core: Core, chain: Chain, pool: PoolRow, row: SandboxRow) 
     except Exception as error:
         ended = await core.ledger.read(sandboxes.get, row.id)
         if ended.row.end_reason != "retired":
-            retry_at = time.time() + decisions.backoff(pool.failures)
-            await core.ledger.write(pools.note_refill, pool, str(as_ours(error)), retry_at)
+            await core.ledger.write(pools.note_refill, pool, str(as_ours(error)))
     else:
         await core.ledger.write(pools.note_refill, pool, None)

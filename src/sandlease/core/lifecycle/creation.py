@@ -43,12 +43,12 @@ async def create(
     """The caller owns the sandbox until this returns, whatever the terms say."""
     row = sandboxes.draft(spec, core.me, name)
     if chain.usable:
-        await core.guard(chain).start()
+        await core.guard(chain).ensure()
     try:
-        await core.ledger.write(sandboxes.add, row)
+        await core.ledger.write_new(sandboxes.add, row)
     except NameTaken:
         await _free_name(core, name or "")
-        await core.ledger.write(sandboxes.add, row)
+        await core.ledger.write_new(sandboxes.add, row)
     return await provision(core, chain, row, terms, claim)
 
 
@@ -60,6 +60,9 @@ async def provision(
     async with destroyed_on_failure(core, chain, row.id):
         served = await _try_in_turn(Attempt(core, core.guard(chain), row, terms, claim), chain)
         connection = Connection(core, chain, served.bound, served.record)
+        if served.record.row.status == "running":
+            await connection.guard.start()
+            return connection
         if row.spec.ports:
             await connection.guard.publish(row.id)
         try:
@@ -69,7 +72,10 @@ async def provision(
                 raise
             kept = error
             await core.ledger.write(history.add, row.id, [Fault(error.code, str(error))])
-            await connection.keep(terms.keep_on_failure, error)
+            try:
+                await connection.keep(terms.keep_on_failure, error)
+            except SandleaseError:
+                raise error from None
         else:
             await connection.begin(terms)
     if kept:
@@ -131,7 +137,7 @@ async def _set_up(connection: Connection, served: Served) -> None:
 
 async def _free_name(core: Core, name: str) -> None:
     """Its bearer's lease may be over with no warden having swept it yet."""
-    await reap(core)
+    await reap(core, judge_unseen=False)
     bearer = await core.ledger.read(sandboxes.get, name)
     if bearer.row.has_ended:
         with anyio.move_on_after(10), contextlib.suppress(SandleaseError):

@@ -19,6 +19,7 @@ async def fork(source: Connection, count: int, terms: Terms) -> list[Connection]
     """Make all of them or none."""
     core = source.core
     snapshot = await snapshots.save(source, None, {})
+    await source.reload()  # another handle may have narrowed its network
     spec = source.record.row.whole_spec
     spec = structs.replace(
         spec,

@@ -81,7 +81,7 @@ async def _handle_death(
     core: Core, bound: Bound, record: Record, held: Resource, state: State | None
 ) -> None:
     row = record.row
-    if await core.ledger.write(_end_if_lease_is_over, row.id):
+    if await core.ledger.write(end_if_lease_is_over, row.id):
         return
     cause = (state and state.cause) or _presumed_cause(bound, held, state)
     rebooted = state is not None and state.phase == "stopped"
@@ -104,8 +104,8 @@ async def _handle_death(
     await core.ledger.write(_fail, row.id, cause)
 
 
-def _end_if_lease_is_over(db: Db, sandbox_id: str) -> bool:
-    """A sandbox that follows its owner out, or is being destroyed, hasn't failed."""
+def end_if_lease_is_over(db: Db, sandbox_id: str) -> bool:
+    """Without waiting for a warden: such a sandbox hasn't failed, and can't be renewed."""
     lease = sandboxes.lease(db, sandbox_id)
     if lease is None or lease.has_ended:
         return True

@@ -40,6 +40,8 @@ async def parse_terms(
     idle_timeout: Duration | None,
     keep_on_failure: Duration | None,
 ) -> Terms:
+    if not isinstance(persistent, bool):
+        raise InvalidArgument(f"persistent is True or False, not {persistent!r:.80}")
     holder = None if persistent else core.me
     if owner is not None:
         if persistent:

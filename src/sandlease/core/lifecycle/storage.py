@@ -48,8 +48,8 @@ async def make(
         created_at=now,
     )
     requested = request(core, bound, key, kind, parent=key, seconds=_TIME_TO_MAKE)
-    await guard.start()
-    await core.ledger.write(storage.add, row, requested)
+    await guard.ensure()
+    await core.ledger.write_new(storage.add, row, requested)
     try:
         await protect(guard, bound)
         try:

@@ -9,12 +9,12 @@ import anyio
 
 from sandlease.contract import Created, Fault, Provider, Ref
 from sandlease.core.context import Core, Guard, log
-from sandlease.core.guarding.decisions import backoff
 from sandlease.core.providers.registry import Bound, as_ours, pick
 from sandlease.errors import (
     CleanupFailed,
     CleanupWarning,
     ProviderUnavailable,
+    QuotaExceeded,
     SandleaseError,
     Unsupported,
 )
@@ -115,7 +115,9 @@ async def discard(
     created: Created | None = None,
 ) -> None:
     """Clean up after a provider was asked for something and `error` followed."""
-    refused = isinstance(error, SandleaseError) and type(error) is not ProviderUnavailable
+    # A 429 or a 401 may have come after the commit, from a readiness poll or an SDK's retry.
+    unsure = isinstance(error, ProviderUnavailable) and not isinstance(error, QuotaExceeded)
+    refused = isinstance(error, SandleaseError) and not unsure
 
     def abandon(db: Db) -> Resource | None:
         native = created.native if created else None
@@ -195,7 +197,7 @@ async def _delete(core: Core, bound: Bound, held: Resource, patience: float) -> 
             return await core.ledger.write(_confirm_gone, held)
     except Exception as error:
         log.debug("deleting %s failed", held.key, exc_info=True)
-        retry_at = time.time() + backoff(held.failures)
+        retry_at = time.time() + resources.backoff(held.failures)
         failure = CleanupFailed(
             f"{bound.name} didn't delete {held.parent or held.key}: {as_ours(error)}. "
             "The warden keeps trying, and `sandlease gc` tries now"
