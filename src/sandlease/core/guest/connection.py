@@ -206,8 +206,8 @@ class Connection:
         if network != "none":
             wide = network == "public"
             self.bound.require(Capability.PUBLIC_NETWORK if wide else Capability.ALLOW_LIST)
-        async with self.in_use(Capability.SET_NETWORK, paused_too=True):
-            # Both or neither, or a restart or a fork would bring the old rules back.
+        # Held and shielded, or a restart or a fork could bring the old rules back.
+        async with self.in_use(Capability.SET_NETWORK, True), holding(self.core, self.id):
             with anyio.CancelScope(shield=True):
                 await self.provider.set_network(self.ref, network)
                 await self._change(spec=structs.replace(self.record.row.spec, network=network))
