@@ -2,11 +2,15 @@ import socket
 
 import httpx
 import pytest
-import wsproto
-from wsproto import events
 
 from tests.e2b.sdk import one_sdk
+from tests.support.requirements import require_modules
 from tests.support.waiting import wait_until
+
+require_modules("wsproto")
+
+import wsproto  # noqa: E402
+from wsproto import events  # noqa: E402
 
 # Answers a request with its own head and body, and a WebSocket with each short frame in capitals.
 GUEST = r"""
