@@ -64,6 +64,20 @@ def test_a_snapshot_keeps_everything_and_so_does_its_export(image, name, tmp_pat
             assert "hunter2" not in restored.run("env").stdout
 
 
+def test_files_of_every_size_keep_their_content_and_details(name):
+    setup = """
+    for size in 0 1 4096 4097 1048576 1048577 3000000 9000000; do
+        head -c $size /dev/urandom >$size; chmod 640 $size; ln $size link-$size
+    done
+    """
+    describe = "sha256sum *; stat -c '%n %a %h %y' *"
+    with Sandbox.ephemeral(setup=setup) as source:
+        expected = source.run(describe, check=True).stdout
+        snapshot = source.snapshot(name()).name
+    with Sandbox.ephemeral(snapshot=snapshot) as restored:
+        assert restored.run(describe).stdout == expected
+
+
 def test_holes_stay_holes(name):
     with Sandbox.ephemeral(setup="truncate -s 1T sparse; echo end >>sparse") as source:
         (fork,) = source.fork()

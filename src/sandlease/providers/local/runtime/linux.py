@@ -31,11 +31,12 @@ _SIGCHLD = 17
 
 # PyDLL keeps the interpreter's lock, which `clone` relies on.
 _libc = ctypes.PyDLL(None, use_errno=True)
+_unlocked_libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _call(name: str, what: str, *arguments: object) -> int:
+def _call(name: str, what: str, *arguments: object, libc: ctypes.CDLL = _libc) -> int:
     words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
-    result: int = getattr(_libc, name)(*words)
+    result: int = getattr(libc, name)(*words)
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number), what)
@@ -64,7 +65,7 @@ def copy_range(source: int, target: int, offset: int, size: int) -> int:
     """Return how much was copied. Btrfs and XFS share the blocks instead."""
     reading_at, writing_at = (ctypes.byref(ctypes.c_int64(offset)) for _ in range(2))
     arguments = (source, reading_at, target, writing_at, min(size, 1 << 30), 0)
-    return _call("copy_file_range", "copying a file", *arguments)
+    return _call("copy_file_range", "copying a file", *arguments, libc=_unlocked_libc)
 
 
 def unshare(flags: int, what: str = "creating namespaces") -> None:

@@ -11,11 +11,13 @@ from .. import linux, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
+    from threading import Thread
 
 MAX_DEPTH = 256
 _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW
 _SMALL_ENTRIES, _SMALL_BYTES = 64, 1 << 20
+_BLOCK = 4096
 
 
 def remove(path: str) -> None:
@@ -83,13 +85,47 @@ def measure(path: str) -> int:
 def copy(source: str, target: str) -> None:
     """Copy with owners, modes, times, attributes, holes, hard links and overlay whiteouts."""
     os.mkdir(target)
-    with _opened(source) as old, _opened(target) as new:
-        _Copier(new).fill(old, new, ())
+    with _opened(source) as old, _opened(target) as new, contextlib.closing(_Helper()) as helper:
+        _Copier(new, helper).fill(old, new, ())
+
+
+class _Helper:
+    """A second thread. It suits only long system calls: short ones fight over Python's lock."""
+
+    def __init__(self) -> None:
+        self._thread: Thread | None = None
+        self._error: Exception | None = None
+
+    def share(self, work: Callable[[], None]) -> None:
+        """Start the work on that thread, or do it here if that one is busy."""
+        import threading  # not in the server, whose start it would slow
+
+        if self._thread and self._thread.is_alive():
+            work()
+            return
+        self.close()
+        thread = threading.Thread(target=self._run, args=(work,))
+        thread.start()
+        self._thread = thread
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self._error = error
+
+    def close(self) -> None:
+        """Wait for its work, and raise what that raised."""
+        if self._thread:
+            self._thread.join()
+        if self._error:
+            raise self._error
 
 
 class _Copier:
-    def __init__(self, top: int) -> None:
+    def __init__(self, top: int, helper: _Helper) -> None:
         self._top = top
+        self._helper = helper
         self._first_names: dict[int, str] = {}
 
     def fill(self, old: int, new: int, parents: tuple[str, ...]) -> None:
@@ -98,8 +134,10 @@ class _Copier:
                 "Unsupported",
                 f"a snapshot holds folders up to {MAX_DEPTH} deep: remove /{'/'.join(parents[:8])}",
             )
-        for name in os.listdir(old):
-            status = os.lstat(name, dir_fd=old)
+        entries = [(name, os.lstat(name, dir_fd=old)) for name in os.listdir(old)]
+        # Large files first, so that the helper copies them while we do the rest.
+        entries.sort(key=lambda entry: entry[1].st_size <= _SMALL_BYTES)
+        for name, status in entries:
             if stat.S_ISDIR(status.st_mode):
                 os.mkdir(name, dir_fd=new)
                 with _opened(name, old) as old_child, _opened(name, new) as new_child:
@@ -107,15 +145,22 @@ class _Copier:
             elif first := self._first_names.get(status.st_ino):
                 os.link(first, name, src_dir_fd=self._top, dst_dir_fd=new, follow_symlinks=False)
             else:
-                (_copy_file if stat.S_ISREG(status.st_mode) else _copy_node)(name, old, new, status)
+                copy_one = self._copy_file if stat.S_ISREG(status.st_mode) else _copy_node
+                copy_one(name, old, new, status)
                 if status.st_nlink > 1:
                     self._first_names[status.st_ino] = "/".join((*parents, name))
         _copy_details(old, new, os.fstat(old))
 
+    def _copy_file(self, name: str, source: int, target: int, status: os.stat_result) -> None:
+        old = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=source)
+        new = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=target)
+        if status.st_size > _SMALL_BYTES:
+            self._helper.share(lambda: _copy_and_close(old, new, status))
+        else:
+            _copy_and_close(old, new, status)
 
-def _copy_file(name: str, old_parent: int, new_parent: int, status: os.stat_result) -> None:
-    old = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=old_parent)
-    new = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=new_parent)
+
+def _copy_and_close(old: int, new: int, status: os.stat_result) -> None:
     if status.st_blocks * 512 >= status.st_size:
         _copy_range(old, new, 0, status.st_size)
     else:
@@ -139,6 +184,8 @@ def _next_data(file: int, offset: int) -> int | None:
 
 
 def _copy_range(old: int, new: int, start: int, end: int) -> None:
+    if end - start <= _BLOCK:  # quicker than having the kernel set up a copy
+        start += os.pwrite(new, os.pread(old, end - start, start), start)
     while start < end and (copied := linux.copy_range(old, new, start, end - start)):
         start += copied
 
