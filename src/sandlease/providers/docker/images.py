@@ -6,9 +6,9 @@ import json
 import re
 import shutil
 import tempfile
-from collections import defaultdict
 from collections.abc import AsyncIterator
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import anyio
 from anyio.to_thread import run_sync
@@ -31,7 +31,8 @@ class Images:
     def __init__(self, engine: Engine, home: Path) -> None:
         self._engine = engine
         self._store = ImageStore(home)
-        self._turns: defaultdict[Image, anyio.Lock] = defaultdict(anyio.Lock)
+        # A lock lasts only while somebody holds it or waits for it.
+        self._turns: WeakValueDictionary[Image, anyio.Lock] = WeakValueDictionary()
 
     async def check(self, image: Image) -> None:
         if image.archive:
@@ -43,7 +44,7 @@ class Images:
 
     async def resolve(self, image: Image) -> Json:
         """The engine's description of the image, after a load, build or pull if need be."""
-        async with self._turns[image]:
+        async with self._turns.setdefault(image, anyio.Lock()):
             if image.archive:
                 found = await self._load(Image(archive=image.archive))
             elif image.context:
