@@ -1,7 +1,6 @@
 """The local provider through the public sync API, beside its baselines.
 
 Run `python benchmarks/local.py`, or name some of: cycle command cli memory bulk limits snapshot.
-The row `commit`, a snapshot beside `docker commit`, starts a dockerd and runs only when named.
 """
 
 import contextlib
@@ -171,38 +170,11 @@ def snapshot():
     )
 
 
-def commit():
-    """Needs root, and the engines that the tests use."""
-    sys.path.append(str(Path(__file__).parents[1]))
-    from tests.support.docker import running_dockerd
-    from tests.support.images import BUSYBOX, busybox_archive
-
-    changes = {
-        "100 MiB in one file": "head -c 104857600 /dev/urandom >/big",
-        "2,000 files of 8 KiB": "for n in $(seq 2000); do head -c 8192 /dev/urandom >/tmp/$n; done",
-    }
-    with running_dockerd() as engine:
-        for what, script in changes.items():
-            container = engine.run_foreign(BUSYBOX, "sleep", "600")
-            engine.cli("exec", container, "sh", "-c", script)
-            with Sandbox.ephemeral(image=busybox_archive(), setup=script) as box:
-                times = medians(
-                    5,
-                    warm_up=0,
-                    ours=lambda box=box: box.snapshot("changes"),
-                    delete=lambda: Snapshot.delete("changes"),
-                    docker=lambda c=container: engine.api.post(
-                        "/commit", params={"container": c}
-                    ).raise_for_status(),
-                )
-            report(f"snapshot of {what}", times["ours"], "docker commit", times["docker"], "0.2x")
-
-
 if __name__ == "__main__":
     os.environ["SANDLEASE_PROVIDER"] = "local"
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     usual = [cycle, command, cli, memory, bulk, limits, snapshot]
-    rows = {row.__name__: row for row in (*usual, commit)}
+    rows = {row.__name__: row for row in usual}
     with scratch_home():
         for row in [rows[name] for name in sys.argv[1:]] or usual:
             row()
