@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from sandlease import Sandbox
+from sandlease import Drive, Sandbox
 from sandlease.errors import (
     CredentialsRejected,
     ImageRefused,
@@ -117,7 +117,8 @@ def test_blaxels_errors_become_the_history_in_order(vendor, provider):
     [
         ({"network": ["example.com:443"]}, Unsupported, "example.com:443"),
         ({"network": ["192.0.2.0/24"]}, Unsupported, "192.0.2.0/24"),
-        ({"image": "python:3.13"}, ImageRefused, "bl deploy"),
+        ({"image": "sandbox/absent:latest"}, ImageRefused, "bl get images"),
+        ({"image": "python\nRUN true"}, ImageRefused, "isn't the name"),
     ],
 )
 def test_what_blaxel_cannot_do_is_refused_by_name(provider, options, error, named):
@@ -156,6 +157,90 @@ def test_expires_at_is_the_deadline_that_blaxel_granted(vendor, provider):
             "the plan's maximum in the record",
         )
         box.adopt()
+
+
+def image_booted(vendor, **options):
+    with Sandbox.ephemeral(**options):
+        return vendor.billed()[-1].record["spec"]["runtime"]["image"]
+
+
+def test_a_registry_image_is_built_once_and_a_failed_build_is_not_kept(vendor, provider):
+    image, builds = "registry.example.com/python:3.13", vendor.faults.asked["build"]
+    first, second = (image_booted(vendor, provider=provider, image=image) for _ in range(2))
+    assert first == second == image_booted(vendor, provider=provider, image=first)
+    assert vendor.faults.asked["build"] == builds + 1
+    assert [*vendor.uploads.values()][-1].read("Dockerfile").startswith(f"FROM {image}\n".encode())
+
+    earlier = set(vendor.images)
+    reason = refusal_of(provider, image="registry.example.com/missing")
+    assert type(reason) is ImageRefused
+    assert "manifest unknown" in str(reason)
+    assert set(vendor.images) == earlier
+
+
+def test_a_build_whose_reply_was_lost_is_taken_up_again(vendor, provider, monkeypatch):
+    image, earlier = "registry.example.com/lost", set(vendor.images)
+    with monkeypatch.context() as patch:
+        patch.setattr(vendor, "lost_reply", "build")
+        assert type(refusal_of(provider, image=image)) is ProviderUnavailable
+    (name,) = vendor.images.keys() - earlier
+    assert image_booted(vendor, provider=provider, image=image) == f"sandbox/{name}:t1"
+
+
+def test_a_context_is_built_again_only_when_it_changes(vendor, provider, tmp_path):
+    (tmp_path / ".dockerignore").write_text("private\n")
+    (tmp_path / "private").write_text("stays here")
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/tool").write_text("goes along")
+    (tmp_path / "bin/tool").chmod(0o750)
+    booted, builds = [], vendor.faults.asked["build"]
+    for base in ("one", "one", "two"):
+        (tmp_path / "Containerfile").write_text(f"FROM registry.example.com/{base}")
+        booted.append(image_booted(vendor, provider=provider, image=tmp_path))
+    assert booted[0] == booted[1] != booted[2]
+    assert vendor.faults.asked["build"] == builds + 2
+    sent = [*vendor.uploads.values()][-1]
+    assert sent.namelist() == [".dockerignore", "Containerfile", "bin/", "bin/tool", "Dockerfile"]
+    assert sent.read("Dockerfile").startswith(b"FROM registry.example.com/two\nCOPY ")
+    assert sent.read("bin/tool") == b"goes along"
+    assert sent.getinfo("bin/tool").external_attr >> 16 == 0o100750
+
+    (tmp_path / "shortcut").symlink_to("bin/tool")
+    assert "symlink shortcut" in str(refusal_of(provider, image=tmp_path))
+
+
+def test_blaxel_itself_keeps_a_guest_to_the_drives_that_it_was_given(vendor, provider):
+    drive = Drive.create("guarded", provider=provider)
+    (name,) = vendor.drives
+    for drives, access in [([], None), (["guarded:/d:ro"], "read"), (["guarded:/d"], "read-write")]:
+        with Sandbox.ephemeral(provider=provider, drives=drives):
+            assert vendor.access(vendor.billed()[-1], name) == access
+    assert "subpath" in str(refusal_of(provider, drives=[drive.at("/d", subpath="part")]))
+    drive.delete()
+    assert not vendor.drives
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        (("lost_reply", "create_drive"), ProviderUnavailable),
+        (("has_permissions", False), Unsupported),
+    ],
+)
+def test_a_drive_whose_create_failed_is_deleted(vendor, provider, monkeypatch, fault, error):
+    monkeypatch.setattr(vendor, *fault)
+    deletes = vendor.faults.asked["delete_drive"]
+    with pytest.raises(error):
+        Drive.create(fault[0].replace("_", "-"), provider=provider)
+    wait_until(lambda: not vendor.drives, "the drive to go")
+    assert vendor.faults.asked["delete_drive"] > deletes
+
+
+def test_a_log_that_ends_in_the_middle_of_a_record_is_an_error(vendor, provider, monkeypatch):
+    with Sandbox.ephemeral(provider=provider) as box:
+        monkeypatch.setattr(vendor, "cut_logs", True)
+        with pytest.raises(ProviderUnavailable, match="cut short"):
+            box.run("true")
 
 
 def test_a_gap_in_a_log_is_an_error(vendor, provider, monkeypatch):

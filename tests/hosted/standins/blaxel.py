@@ -2,16 +2,21 @@
 
 import asyncio
 import base64
+import io
 import json
+import os
+import secrets
 import time
+import zipfile
 from datetime import datetime
 
 import attrs
 from aiohttp import web
 from blaxel.core.client import client, models
-from blaxel.core.sandbox.client.models import ProcessRequest
+from blaxel.core.sandbox.client.models import DriveMountRequest, ProcessRequest
 
-from sandlease.contract import Command
+from sandlease import DriveMount
+from sandlease.contract import Command, Ref, Request, Spec
 from sandlease.errors import SandboxGone
 from sandlease.model.network import parse_network
 from tests.hosted.standins.web import Refused, WebVendor, hang_up, page_of
@@ -41,9 +46,28 @@ def deadline_of(spec):
     return min([*dates, time.time() + PLAN_MAXIMUM])
 
 
+def network_of(spec):
+    network = spec.get("network")
+    return parse_network(network["proxy"]["allowedDomains"]) if network else "public"
+
+
+def named(records, request):
+    if record := records.get(request.match_info["name"]):
+        return record
+    raise Refused(404, "NOT_FOUND")
+
+
 class Blaxel(WebVendor):
     truncate_logs = False
     has_firewall = True
+    has_permissions = True
+    cut_logs = False
+    lost_reply = None
+    """The operation, "build" or "create_drive", that is done but never answered."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.images, self.uploads, self.drives = {}, {}, {}
 
     def __enter__(self):
         super().__enter__()
@@ -58,6 +82,15 @@ class Blaxel(WebVendor):
             web.get("/sandboxes/{name}", self.on_get),
             web.put("/sandboxes/{name}", self.on_renew),
             web.delete("/sandboxes/{name}", self.on_delete),
+            web.post("/images", self.on_build),
+            web.put("/storage/{name}", self.on_upload),
+            web.get("/images/sandbox/{name}", self.on_get_image),
+            web.get("/images/sandbox/{name}/tags", self.on_tags),
+            web.delete("/images/sandbox/{name}", self.on_delete_image),
+            web.post("/drives", self.on_create_drive),
+            web.get("/drives/{name}", self.on_get_drive),
+            web.delete("/drives/{name}", self.on_delete_drive),
+            web.post("/guest/{name}/drives/mount", self.on_mount),
             web.post("/guest/{name}/process", self.on_start),
             web.get(process, self.on_process),
             web.get(f"{process}/logs/stream", self.on_logs),
@@ -67,6 +100,8 @@ class Blaxel(WebVendor):
 
     def is_authorized(self, request):
         said = [request.headers.get(f"X-Blaxel-{name}") for name in ("Authorization", "Workspace")]
+        if request.path.startswith("/storage/"):
+            return said == [None, None]
         return said == [f"Bearer {self.secret}", WORKSPACE]
 
     def error_body(self, request, refused):
@@ -79,18 +114,20 @@ class Blaxel(WebVendor):
         name, spec = body["metadata"]["name"], body["spec"]
         if self.over_quota:
             raise Refused(403, "QUOTA_EXCEEDED", "too many sandboxes")
-        if not spec["runtime"]["image"].startswith("blaxel/"):
-            raise Refused(400, "INVALID_IMAGE", "that image is not supported")
+        built = [
+            f"sandbox/{n}:t1" for n, image in self.images.items() if image["status"] == "BUILT"
+        ]
+        if spec["runtime"]["image"] not in ["blaxel/base-image:latest", *built]:
+            raise Refused(404, "IMAGE_NOT_FOUND", "no such image")
         if name not in self.machines:
             if not self.has_firewall:
                 del spec["network"]["firewall"]
-            network = spec.get("network")
             await self.boot(
                 name,
                 labels=body["metadata"]["labels"],
                 record={"spec": spec, "status": "DEPLOYED", "errors": []},
                 deadline=deadline_of(spec),
-                network=parse_network(network["proxy"]["allowedDomains"]) if network else "public",
+                network=network_of(spec),
             )
         elif request.query["createIfNotExist"] != "true":
             raise Refused(409, "SANDBOX_ALREADY_EXISTS")
@@ -122,6 +159,95 @@ class Blaxel(WebVendor):
         machine.deleting = asyncio.create_task(self.delete(machine))
         return self._describe(machine)
 
+    async def on_build(self, request):
+        body = await valid(request, models.CreateImageBody)
+        assert (request.query["upload"], body["resourceType"]) == ("true", "sandbox")
+        self.images[body["name"]] = body | {"status": "UPLOADING"}
+        if self.lost_reply == "build":
+            hang_up(request)
+        url = f"{self.url}/storage/{body['name']}"
+        return web.json_response(body, headers={"X-Blaxel-Upload-Url": url})
+
+    async def on_upload(self, request):
+        """Nothing is really built: every image boots as the default one."""
+        assert request.content_type == "application/zip"
+        assert request.content_length
+        image, archive = (
+            named(self.images, request),
+            zipfile.ZipFile(io.BytesIO(await request.read())),
+        )
+        self.uploads[image["name"]] = archive
+        dockerfile = archive.read("Dockerfile").decode()
+        assert '\nENTRYPOINT ["/usr/local/bin/sandbox-api"]\n' in dockerfile
+        outcome = {"status": "BUILT"}
+        if "/missing" in dockerfile:
+            event = models.CoreEvent(status="FAILED", message="manifest unknown")
+            outcome = {"status": "FAILED", "events": [event.to_dict()]}
+        image["status"] = "BUILDING"
+        asyncio.get_running_loop().call_later(0.1, image.update, outcome)
+        return {}
+
+    async def on_get_image(self, request):
+        return {"metadata": named(self.images, request), "spec": {}}
+
+    async def on_tags(self, request):
+        named(self.images, request)
+        return {"data": [models.ImageTag(name="t1").to_dict()], "meta": {"hasMore": False}}
+
+    async def on_delete_image(self, request):
+        return {"metadata": self.images.pop(named(self.images, request)["name"]), "spec": {}}
+
+    async def on_create_drive(self, request):
+        drive = await valid(request, models.Drive)
+        name = drive["metadata"]["name"]
+        assert name not in self.drives
+        assert len(drive["spec"]["permissions"]) <= 3
+        drive["spec"].setdefault("region", "drive-region")
+        if not self.has_permissions:
+            del drive["spec"]["permissions"]
+        await self.local.create_drive(Ref(name, "vendor"))
+        self.drives[name] = drive
+        if self.lost_reply == "create_drive":
+            hang_up(request)
+        return drive
+
+    async def on_get_drive(self, request):
+        return named(self.drives, request)
+
+    async def on_delete_drive(self, request):
+        name = request.match_info["name"]
+        named(self.drives, request)["status"] = "DELETING"
+        await self.local.delete_drive(Ref(name, "vendor"))
+        asyncio.get_running_loop().call_later(0.1, self.drives.pop, name, None)
+        return {"name": name}
+
+    async def on_mount(self, request):
+        """A local sandbox gets its drives when it boots, so this boots another in its place."""
+        body, machine = await valid(request, DriveMountRequest), self._running_machine(request)
+        name, spec = body["driveName"], machine.record["spec"]
+        assert spec["region"] == self.drives[name]["spec"]["region"]
+        if self.access(machine, name) not in ("read-write", "read" if body["readOnly"] else ""):
+            raise Refused(403, "FORBIDDEN")
+        mount = DriveMount(name, body["mountPath"], body["readOnly"])
+        machine.mounts = (*getattr(machine, "mounts", ()), mount)
+        await self.local.destroy(machine.ref)
+        machine.ref = Ref(f"m-{secrets.token_hex(6)}", "vendor")
+        again = Request(
+            ref=machine.ref,
+            spec=Spec(network=network_of(spec), drives=machine.mounts),
+            drives={each.drive: Ref(each.drive, "vendor") for each in machine.mounts},
+            owner_pid=os.getpid(),
+        )
+        await self.local.create(again)
+        return body | {"success": True}
+
+    def access(self, machine, drive):
+        """The mode in which a guest could mount a drive by itself, if any."""
+        for rule in self.drives[drive]["spec"]["permissions"]:
+            if rule["labels"].items() <= machine.labels.items():
+                return rule["mode"]
+        return None
+
     async def on_start(self, request):
         body = await valid(request, ProcessRequest)
         assert (body["keepAlive"], body["timeout"]) == (True, 0)
@@ -149,6 +275,9 @@ class Blaxel(WebVendor):
             await response.write(f"{json.dumps(record, ensure_ascii=False)}\n".encode())
 
         await send(type="truncated" if self.truncate_logs else "keepalive")
+        if self.cut_logs:
+            await response.write(b'{"type": "stdout", "da')
+            return response
         async for _, output in program.follow():
             try:
                 await send(type=output.stream, data=output.data.decode())

@@ -78,6 +78,8 @@ class BlaxelExec(StreamedExec):
                     for line in lines:
                         if line.strip() and (output := _output(line)):
                             yield output
+                if unfinished.strip() and (output := _output(unfinished)):
+                    yield output
             reply = await sdk.get_process_identifier.asyncio(self._pid, client=self._client)
             ended = sdk.expect(sdk.ProcessResponse, reply)
             if ended.status.value == "running":
@@ -109,12 +111,19 @@ class BlaxelExec(StreamedExec):
 
 
 def _output(line: bytes) -> Output | None:
-    record = msgspec.json.decode(line, type=_Record)
+    try:
+        record = msgspec.json.decode(line, type=_Record)
+        data = (
+            base64.b64decode(record.data) if record.encoding == "base64" else record.data.encode()
+        )
+    except (msgspec.DecodeError, ValueError):
+        raise ProviderUnavailable(
+            "Blaxel's log of the command is cut short, or the image's sandbox-api is too old"
+        ) from None
     if record.type == "truncated":
         raise ProviderUnavailable("Blaxel dropped output before it was read: redirect it to a file")
     if record.type == "error":
         raise ProviderUnavailable(f"Blaxel's log of the command failed: {record.data:.300}")
     if record.type not in ("stdout", "stderr"):
         return None
-    data = base64.b64decode(record.data) if record.encoding == "base64" else record.data.encode()
     return Output("stdout" if record.type == "stdout" else "stderr", data)

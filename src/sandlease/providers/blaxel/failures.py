@@ -29,6 +29,8 @@ async def raise_if_refused(response: httpx.Response) -> None:
     body = await anext(response.aiter_bytes(_MAX_ERROR_BYTES), b"")
     try:
         fields = httpx.Response(200, content=body).json()
+        if isinstance(fields.get("error"), dict):  # as its gateway words them
+            fields = fields["error"]
         code, said = fields.get("code"), fields.get("message") or fields.get("error")
     except (ValueError, AttributeError):
         code, said = None, None
@@ -49,10 +51,10 @@ def translated() -> Iterator[None]:
     try:
         yield
     except Refused as refused:
-        if refused.code == "INVALID_IMAGE":
+        if refused.code in ("INVALID_IMAGE", "IMAGE_NOT_FOUND"):
             raise ImageRefused(
-                f"Blaxel can't use the image: {refused!s:.300}. It boots only its own images and "
-                "those that `bl deploy` has built"
+                f"Blaxel can't use the image: {refused!s:.300}. A name that starts with "
+                "blaxel/ or sandbox/ must be one that it has: see `bl get images`"
             ) from None
         quota = refused.code == "QUOTA_EXCEEDED"
         raise refusal(
@@ -66,10 +68,12 @@ def state_of(record: dict[str, Any]) -> State:
     """Blaxel names each boot that had a failure, and we number them as they first appear."""
     boots: dict[str | None, int] = {}
     survived, cause = [], None
-    for error in record.get("errors") or []:
+    errors = record.get("errors") or []
+    last_fatal = next((error for error in reversed(errors) if error.get("fatal")), None)
+    for error in errors:
         instance = boots.setdefault(error.get("instance"), len(boots) + 1)
         fault = _fault(error, instance)
-        if error.get("fatal") and cause is None:
+        if error is last_fatal:
             cause = fault
         else:
             survived.append(fault)

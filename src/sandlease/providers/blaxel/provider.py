@@ -25,7 +25,8 @@ from sandlease.contract import (
 )
 from sandlease.contract.hosted import import_sdk
 from sandlease.contract.shell import Exec, Shell
-from sandlease.errors import CredentialsRejected, SandleaseError
+from sandlease.errors import CredentialsRejected, SandleaseError, Unsupported
+from sandlease.model.image import Accepts, Image
 from sandlease.model.spec import Isolation
 from sandlease.providers.blaxel.options import CREDENTIALS_FIX, network_config
 
@@ -45,9 +46,16 @@ class BlaxelProvider(Provider):
     settling_time: float = 60.0
 
     capabilities: ClassVar[frozenset[Capability]] = frozenset(
-        {Capability.MEMORY, Capability.PUBLIC_NETWORK, Capability.ALLOW_LIST, Capability.PORTS}
+        {
+            Capability.MEMORY,
+            Capability.PUBLIC_NETWORK,
+            Capability.ALLOW_LIST,
+            Capability.PORTS,
+            Capability.DRIVES,
+        }
     )
     isolation: ClassVar[Isolation] = "vm"
+    container_accepts: ClassVar[Accepts] = Accepts.NAME_OR_CONTEXT
     environment: ClassVar[tuple[str, ...]] = ("BL_",)
 
     def __post_init__(self) -> None:
@@ -65,7 +73,16 @@ class BlaxelProvider(Provider):
 
     async def check(self, spec: Spec) -> None:
         network_config(spec.network)
+        if any(mount.subpath for mount in spec.drives):
+            raise Unsupported(
+                "Blaxel can't keep a guest to a drive's subpath: use a drive for each"
+            )
         await self._sandboxes()
+
+    async def prepare(self, image: Image | None) -> str | None:
+        if image:
+            await (await self._sandboxes()).images.prepare(image)
+        return None  # a setup cache would need snapshots
 
     async def create(self, request: Request) -> Created:
         return await (await self._sandboxes()).create(request, self._region)
@@ -90,6 +107,12 @@ class BlaxelProvider(Provider):
 
     async def dial(self, ref: Ref, port: int) -> ByteStream:
         return await self._shell(ref).dial(port)
+
+    async def create_drive(self, drive: Ref) -> str | None:
+        return await (await self._sandboxes()).drives.create(drive, self._region)
+
+    async def delete_drive(self, drive: Ref) -> None:
+        await (await self._sandboxes()).drives.delete(drive)
 
     async def disconnect(self, ref: Ref) -> None:
         if self._opened:

@@ -15,6 +15,7 @@ from sandlease.contract.hosted import KEY_LABEL, LEDGER_LABEL, is_ours, labels_f
 from sandlease.contract.shell import Exec, Shell
 from sandlease.errors import ProviderUnavailable, SandboxGone, SandleaseError, Unsupported
 from sandlease.providers.blaxel import sdk
+from sandlease.providers.blaxel.drives import Drives, access_labels, mount_drives
 from sandlease.providers.blaxel.exec import BlaxelExec
 from sandlease.providers.blaxel.failures import (
     Refused,
@@ -23,6 +24,7 @@ from sandlease.providers.blaxel.failures import (
     state_of,
     translated,
 )
+from sandlease.providers.blaxel.images import Images
 from sandlease.providers.blaxel.options import lifecycle_until, network_config
 
 Record = dict[str, Any]
@@ -35,6 +37,7 @@ _DEFAULT_MEBIBYTES = 4096
 class Sandboxes:
     def __init__(self, url: str, workspace: str, api_key: str) -> None:
         """This reads certificates, so run it in a thread."""
+        tls = httpx.create_ssl_context()
         self._options = {
             "headers": {
                 "X-Blaxel-Authorization": f"Bearer {api_key}",
@@ -42,26 +45,28 @@ class Sandboxes:
                 "Blaxel-Version": sdk.BLAXEL_API_VERSION,
             },
             "timeout": httpx.Timeout(60, connect=10),
-            "verify_ssl": httpx.create_ssl_context(),
+            "verify_ssl": tls,
         }
         self._client = self._connect(sdk.Client, url)
+        self.images = Images(self._client, tls)
+        self.drives = Drives(self._client)
         self._guest_urls: dict[tuple[str, str], str] = {}
 
     async def create(self, request: Request, region: str | None) -> Created:
         ref, spec = request.ref, request.spec
+        image = await self.images.prepare(spec.image) if spec.image else _DEFAULT_IMAGE
         deadline = _after(request.lifetime)
         runtime = {
-            "image": spec.image.name if spec.image else _DEFAULT_IMAGE,
+            "image": image,
             "memory": max(1, spec.memory >> 20) if spec.memory else _DEFAULT_MEBIBYTES,
         }
         wanted: Record = {"runtime": runtime, "lifecycle": lifecycle_until(deadline)}
         if network := network_config(spec.network):
             wanted["network"] = network
-        if region:
+        if region := await self.drives.region_for(request, region):
             wanted["region"] = region
-        await self._submit(
-            {"metadata": {"name": ref.key, "labels": labels_for(ref)}, "spec": wanted}
-        )
+        labels = labels_for(ref) | access_labels(request)
+        await self._submit({"metadata": {"name": ref.key, "labels": labels}, "spec": wanted})
 
         while True:
             record = await self._read(ref)
@@ -79,6 +84,10 @@ class Sandboxes:
             )
         self._guest_urls[ref.key, ref.ledger] = record["metadata"]["url"]
         expires_at = _granted(record, deadline)
+        if spec.drives:
+            guest = self._connect(sdk.GuestClient, record["metadata"]["url"])
+            async with contextlib.aclosing(guest.get_async_httpx_client()):
+                await mount_drives(guest, spec, request.drives)
         workdir = await make_workdir(Shell(functools.partial(self.open_exec, ref)), spec)
         return Created(workdir=workdir, native=ref.key, isolation="vm", expires_at=expires_at)
 

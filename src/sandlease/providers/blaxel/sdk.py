@@ -13,21 +13,36 @@ from sandlease.errors import ProviderUnavailable
 
 __all__ = [
     "BLAXEL_API_VERSION",
+    "SANDBOX_API_IMAGE",
+    "SANDBOX_API_PATH",
     "UNSET",
     "Client",
+    "CreateImageBody",
+    "Drive",
+    "DriveMountRequest",
+    "DriveMountResponse",
     "GuestClient",
+    "ImageSummary",
+    "ListImageTagsResponse200",
     "ProcessRequest",
     "ProcessResponse",
     "Sandbox",
     "SandboxList",
     "Unset",
+    "create_drive",
     "create_sandbox",
+    "delete_drive",
+    "delete_image",
     "delete_process_identifier_stdin",
     "delete_sandbox",
     "expect",
+    "get_drive",
+    "get_image",
     "get_process_identifier",
     "get_sandbox",
+    "list_image_tags",
     "list_sandboxes",
+    "post_drives_mount",
     "post_process",
     "post_process_identifier_stdin",
     "update_sandbox",
@@ -58,10 +73,21 @@ with _logging_left_alone():
         list_sandboxes,
         update_sandbox,
     )
+    from blaxel.core.client.api.drives import create_drive, delete_drive, get_drive
+    from blaxel.core.client.api.images import delete_image, get_image, list_image_tags
     from blaxel.core.client.client import Client
-    from blaxel.core.client.models import Sandbox, SandboxList
+    from blaxel.core.client.models import (
+        CreateImageBody,
+        Drive,
+        ImageSummary,
+        ListImageTagsResponse200,
+        Sandbox,
+        SandboxList,
+    )
     from blaxel.core.client.types import UNSET, Unset
     from blaxel.core.common.settings import BLAXEL_API_VERSION
+    from blaxel.core.image.image import SANDBOX_API_IMAGE, SANDBOX_API_PATH
+    from blaxel.core.sandbox.client.api.drive import post_drives_mount
     from blaxel.core.sandbox.client.api.process import (
         delete_process_identifier_stdin,
         get_process_identifier,
@@ -69,7 +95,12 @@ with _logging_left_alone():
         post_process_identifier_stdin,
     )
     from blaxel.core.sandbox.client.client import Client as GuestClient
-    from blaxel.core.sandbox.client.models import ProcessRequest, ProcessResponse
+    from blaxel.core.sandbox.client.models import (
+        DriveMountRequest,
+        DriveMountResponse,
+        ProcessRequest,
+        ProcessResponse,
+    )
 
 
 def expect(model: type[T], reply: object) -> T:
