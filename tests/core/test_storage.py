@@ -18,7 +18,7 @@ from sandlease import (
     Snapshot,
     SnapshotNotFound,
 )
-from tests.support.machine import ROOT, Program
+from tests.support.machine import ROOT, Program, sandbox_folders
 from tests.support.waiting import wait_until
 
 RANDOM_NOTE = "head -c 16 /dev/urandom > note"
@@ -26,7 +26,7 @@ RANDOM_NOTE = "head -c 16 /dev/urandom > note"
 
 def stored(home):
     """Every sandbox, snapshot and drive that `local` has on disk."""
-    return list(home.glob("local/**/sl-*"))
+    return [*home.glob("local/*/sl-*"), *sandbox_folders(home)]
 
 
 def test_a_snapshot_outlives_its_source_and_holds_no_env(home):
