@@ -1,12 +1,13 @@
 """Daytona's own SDK against a stand-in on loopback, or with `--live daytona` against Daytona."""
 
 import io
+import secrets
 import tarfile
 import time
 
 import pytest
 
-from sandlease import Image, Sandbox
+from sandlease import Drive, DriveMount, Image, Sandbox
 from sandlease.errors import (
     CredentialsRejected,
     ImageRefused,
@@ -79,6 +80,20 @@ class TestConformance(ProviderConformance):
         assert asked["cpu"] == asked["cores_max"] == 1.5
         return None
 
+    def test_a_drive_outlives_its_sandboxes(self, provider, options):
+        """A disk volume has no read-only mount, so that is refused."""
+        name = f"drive-{secrets.token_hex(4)}"
+        drive = Drive.create(name, provider=provider)
+        try:
+            with Sandbox.ephemeral(**options, drives=[f"{name}:/data"]) as writer:
+                assert writer.files.list("/data") == []
+                writer.files.write("/data/file", "kept")
+            with Sandbox.ephemeral(**options, drives=[f"{name}:/data"]) as reader:
+                assert reader.files.read_text("/data/file") == "kept"
+            assert ":ro" in str(refusal_of(provider, drives=[f"{name}:/data:ro"]))
+        finally:
+            drive.delete()
+
 
 class TestFaults(FaultScenarios):
     pass
@@ -139,6 +154,43 @@ def test_what_daytona_cannot_do_is_refused_before_a_create(vendor, provider, opt
     assert isinstance(reason, Unsupported)
     assert named in str(reason)
     assert vendor.faults.asked["create"] == asked
+
+
+def test_set_network_returns_only_once_the_rules_are_applied(vendor, provider, monkeypatch):
+    with Sandbox.ephemeral(provider=provider) as box:
+        record = vendor.billed()[-1].record
+        for revision, network in enumerate(("public", ["example.com"], "none"), start=2):
+            box.set_network(network)
+            assert record["applied"] == revision
+        with pytest.raises(Unsupported, match="without ports"):
+            box.set_network(["example.com:443"])
+        monkeypatch.setattr(vendor, "policy_error", "the runner is busy")
+        with pytest.raises(ProviderUnavailable, match="the runner is busy"):
+            box.set_network("public")
+        assert Sandbox.get(box.id).network == "none"
+
+
+def test_a_drive_mounts_by_sub_path_and_rules_out_a_pause(vendor, provider):
+    drive = Drive.create("parts", provider=provider)
+    with Sandbox.ephemeral(
+        provider=provider, drives=[DriveMount("parts", "/data", subpath="one")]
+    ) as box:
+        box.files.write("/data/file", "kept")
+        with pytest.raises(Unsupported, match="has drives"):
+            box.pause()
+        assert box.run("cat /data/file").stdout == "kept"
+    volume = list(vendor.volumes.values())[-1]
+    assert (vendor.folder / volume["id"] / "one/file").read_text() == "kept"
+    drive.delete()
+    assert volume["status"] == "deleted"
+
+
+def test_a_drive_whose_reply_was_lost_is_deleted(vendor, provider):
+    earlier = set(vendor.volumes)
+    with vendor.faults.on(drop_create_reply=True), pytest.raises(ProviderUnavailable):
+        Drive.create("lost", provider=provider)
+    (id,) = vendor.volumes.keys() - earlier
+    wait_until(lambda: vendor.volumes[id]["status"] == "deleted", "the volume's deletion")
 
 
 def test_a_full_quota_is_not_taken_for_throttling(vendor, provider, monkeypatch):

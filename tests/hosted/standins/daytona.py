@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from sandlease.contract import Command, Ref, Terminal
 from sandlease.errors import SandboxGone, Unsupported
 from sandlease.model.network import parse_network
+from sandlease.model.spec import Mount
 from tests.hosted.standins.web import Refused, WebVendor, hang_up, page_of
 
 PLAN_MAXIMUM = 7200
@@ -41,11 +42,21 @@ def _refuse_unknown_fields(model):
             _refuse_unknown_fields(value)
 
 
+def network_of(policy):
+    rules = policy.get("allow_cidrs", []) + (policy.get("allow_domains") or [])
+    if not policy["block_all"]:
+        return "public"
+    return parse_network(rules)
+
+
 class Daytona(WebVendor):
     def __init__(self, folder):
         super().__init__(folder)
         self.images = {}
         self.uploads = {}
+        self.folder, self.volumes = folder, {}
+        self.policy_error = None
+        """Why new network rules can't be applied."""
         self.cut_logs = False
         """Hang up after each frame of a log."""
         self.evict_logs = False
@@ -63,6 +74,11 @@ class Daytona(WebVendor):
             web.post("/sandboxes/{id}/access-token", self.on_token),
             web.post("/sandboxes/{id}/{verb:pause|resume}", self.on_pause),
             web.post("/sandboxes/{id}/images", self.on_capture),
+            web.get("/sandboxes/{id}/network-policy", self.on_get_policy),
+            web.put("/sandboxes/{id}/network-policy", self.on_set_policy),
+            web.post("/volumes", self.on_create_volume),
+            web.get("/volumes/{volume}", self.on_get_volume),
+            web.delete("/volumes/{volume}", self.on_delete_volume),
             web.post("/build-contexts", self.on_upload),
             web.put("/storage/{upload}", self.on_upload_part),
             web.post("/build-contexts/{upload}/complete", self.on_upload_complete),
@@ -97,14 +113,14 @@ class Daytona(WebVendor):
             image = self._image(body["image"]) if "image" in body else {}
             policy, lifecycle = body["network_policy"], body["lifecycle_policy"]
             assert lifecycle["on_timeout"] == "delete"
-            rules = policy.get("allow_cidrs", []) + (policy.get("allow_domains") or [])
             machine = await self.boot(
                 f"sbx_{secrets.token_hex(6)}",
                 labels=body["labels"],
-                record={"key": key, "request": body, "status": "running"},
+                record={"key": key, "request": body, "status": "running", "policies": [policy]},
                 deadline=time.time() + min(lifecycle["timeout_seconds"], PLAN_MAXIMUM),
                 snapshot=image.get("files"),
-                network=parse_network(rules) if policy["block_all"] else "public",
+                network=network_of(policy),
+                mounts=tuple(map(self._mount, body.get("volumes", []))),
             )
         return self._describe(machine)
 
@@ -152,9 +168,47 @@ class Daytona(WebVendor):
     async def on_pause(self, request):
         machine, pausing = self._machine(request), request.match_info["verb"] == "pause"
         assert machine.record["request"]["persistent"]
+        assert not machine.record["request"].get("volumes")
         await (self.local.pause if pausing else self.local.resume)(machine.ref)
         machine.record["status"] = "paused" if pausing else "running"
         return {"id": machine.id, "status": machine.record["status"]}
+
+    async def on_get_policy(self, request):
+        """New rules take effect only when they are next read, so a caller has to wait for them."""
+        machine = self._machine(request)
+        policies = machine.record["policies"]
+        if not self.policy_error and machine.record.get("applied", 1) < len(policies):
+            await self.local.set_network(machine.ref, network_of(policies[-1]))
+            machine.record["applied"] = len(policies)
+        return self._describe_policy(machine, self.policy_error)
+
+    async def on_set_policy(self, request):
+        body = await valid(request, api.SetSandboxNetworkPolicyRequest)
+        machine = self._machine(request)
+        if request.headers["If-Match"] != f'"{len(machine.record["policies"])}"':
+            raise Refused(412, "STALE_NETWORK_POLICY_REVISION")
+        machine.record["policies"].append(body)
+        return self._describe_policy(machine)
+
+    async def on_create_volume(self, request):
+        body = await valid(request, api.CreateVolumeRequest)
+        id = f"vol_{secrets.token_hex(6)}"
+        times = {"created_at": timestamp(), "updated_at": timestamp()}
+        self.volumes[id] = body | times | {"id": id, "status": "ready"}
+        if self.faults.drop_create_reply:
+            hang_up(request)
+        return self.volumes[id]
+
+    async def on_get_volume(self, request):
+        volume = self._volume(request.match_info["volume"])
+        answer = dict(volume)
+        if volume["status"] == "deleting":
+            volume["status"] = "deleted"
+        return answer
+
+    async def on_delete_volume(self, request):
+        self._volume(request.match_info["volume"])["status"] = "deleting"
+        return web.Response(status=202)
 
     async def on_capture(self, request):
         body = await valid(request, api.CreateSandboxImageRequest)
@@ -284,6 +338,36 @@ class Daytona(WebVendor):
             if name in (image["id"], image["name"]):
                 return image
         raise Refused(404, "IMAGE_NOT_FOUND")
+
+    def _volume(self, name):
+        for volume in self.volumes.values():
+            if name == volume["id"] or (name == volume["name"] and volume["status"] != "deleted"):
+                return volume
+        raise Refused(404, "VOLUME_NOT_FOUND")
+
+    def _mount(self, mount):
+        volume = self._volume(mount["volume"])
+        assert (volume["type"], mount.get("read_only")) == ("disk", None)
+        source = self.folder / volume["id"] / mount.get("subpath", "")
+        source.mkdir(parents=True, exist_ok=True)
+        source.chmod(0o777)
+        return Mount(str(source), mount["mount_path"], read_only=False)
+
+    def _describe_policy(self, machine, error=None):
+        policies, applied = machine.record["policies"], machine.record.get("applied", 1)
+        rules = [
+            {"version": 2, "allow_cidrs": [], **policy} if policy["block_all"] else None
+            for policy in policies
+        ]
+        body = {
+            "desired": rules[-1],
+            "desired_revision": len(rules),
+            "applied": rules[applied - 1],
+            "applied_revision": applied,
+            "error": error,
+        }
+        _refuse_unknown_fields(api.NetworkPolicy.from_dict(body))
+        return web.json_response(body, headers={"ETag": f'"{len(rules)}"'})
 
     def _add_image(self, name, **image):
         if any(other["name"] == name for other in self.images.values()):

@@ -11,13 +11,14 @@ from sandlease.errors import ImageRefused, ProviderUnavailable
 from sandlease.images import BuildContext
 from sandlease.model.image import Image
 from sandlease.providers.daytona.failures import translated
+from sandlease.providers.daytona.options import name_of
 
 _BUILD_SECONDS = 1800
 
 
 async def image_for(request: Request) -> str | None:
     if request.snapshot:
-        return _captured(request.snapshot)
+        return name_of(request.snapshot)
     return (await _source_of(request.spec.image))[0] if request.spec.image else None
 
 
@@ -27,10 +28,6 @@ async def _source_of(image: Image) -> tuple[str, str | BuildContext]:
         return f"sandlease-{hashlib.sha256(image.name.encode()).hexdigest()[:24]}", image.name
     context = await anyio.to_thread.run_sync(BuildContext, image)
     return f"sandlease-{(await anyio.to_thread.run_sync(context.digest))[-24:]}", context
-
-
-def _captured(snapshot: Ref) -> str:
-    return f"{snapshot.key}-{snapshot.ledger}"
 
 
 class Images:
@@ -54,7 +51,7 @@ class Images:
 
     async def capture(self, sandbox: v2.AsyncSandbox, snapshot: Ref) -> str:
         with translated():
-            image = await sandbox.capture_image(name=_captured(snapshot))
+            image = await sandbox.capture_image(name=name_of(snapshot))
             image = await self._images.get(image.id, wait="ready", timeout=_BUILD_SECONDS)
         if image.status != "ready":
             raise ProviderUnavailable(f"Daytona couldn't save the files: {image.error!s:.300}")
@@ -62,7 +59,7 @@ class Images:
 
     async def delete(self, snapshot: Ref) -> None:
         with translated(), contextlib.suppress(v2.NotFoundError):
-            image = await self._images.get(_captured(snapshot))
+            image = await self._images.get(name_of(snapshot))
             await self._images.delete(image.id)
             while True:
                 await self._images.get(image.id)  # until it isn't found

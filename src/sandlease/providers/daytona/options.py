@@ -3,11 +3,16 @@
 from ipaddress import IPv4Network
 from typing import Any
 
-from sandlease.contract import Network, Spec
+from sandlease.contract import Network, Ref, Spec
 from sandlease.errors import Unsupported
 from sandlease.model.network import rules_of
 
 CREDENTIALS_FIX = "Set DAYTONA_API_KEY to a key that may write and delete sandboxes and images"
+
+
+def name_of(ref: Ref) -> str:
+    """Images and volumes take no labels, so their names say whose they are."""
+    return f"{ref.key}-{ref.ledger}"
 
 
 def network_policy(network: Network) -> Any:

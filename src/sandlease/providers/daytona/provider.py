@@ -28,7 +28,7 @@ from sandlease.contract.hosted import account_of, import_sdk
 from sandlease.contract.shell import Exec, Shell
 from sandlease.errors import CredentialsRejected, SandleaseError, Unsupported
 from sandlease.model.image import Image
-from sandlease.model.spec import Isolation
+from sandlease.model.spec import Isolation, Network
 from sandlease.providers.daytona.options import CREDENTIALS_FIX, network_policy, resources
 
 if TYPE_CHECKING:
@@ -57,9 +57,11 @@ class DaytonaProvider(Provider):
             Capability.MEMORY,
             Capability.PUBLIC_NETWORK,
             Capability.ALLOW_LIST,
+            Capability.SET_NETWORK,
             Capability.PORTS,
             Capability.PAUSE,
             Capability.SNAPSHOTS,
+            Capability.DRIVES,
         }
     )
     isolation: ClassVar[Isolation] = "vm"
@@ -80,6 +82,8 @@ class DaytonaProvider(Provider):
     async def check(self, spec: Spec) -> None:
         network_policy(spec.network)
         resources(spec)
+        if any(mount.read_only for mount in spec.drives):
+            raise Unsupported("Daytona can't mount a disk volume read-only: leave out :ro")
         await self._sandboxes()
 
     async def prepare(self, image: Image | None) -> str | None:
@@ -110,6 +114,9 @@ class DaytonaProvider(Provider):
     async def dial(self, ref: Ref, port: int) -> ByteStream:
         return await self._shell(ref).dial(port)
 
+    async def set_network(self, ref: Ref, network: Network) -> None:
+        await (await self._sandboxes()).set_network(ref, network)
+
     async def pause(self, ref: Ref) -> None:
         await (await self._sandboxes()).pause(ref)
 
@@ -122,6 +129,12 @@ class DaytonaProvider(Provider):
 
     async def delete_snapshot(self, snapshot: Ref) -> None:
         await (await self._sandboxes()).images.delete(snapshot)
+
+    async def create_drive(self, drive: Ref) -> str | None:
+        return await (await self._sandboxes()).volumes.create(drive)
+
+    async def delete_drive(self, drive: Ref) -> None:
+        await (await self._sandboxes()).volumes.delete(drive)
 
     async def disconnect(self, ref: Ref) -> None:
         if self._opened:

@@ -8,19 +8,22 @@ import time
 import anyio
 from daytona import AsyncDaytona, DaytonaConfig, v2
 
-from sandlease.contract import Command, Created, Fault, Ref, Request, State
+from sandlease.contract import Command, Created, Fault, Network, Ref, Request, State
 from sandlease.contract.hosted import KEY_LABEL, LEDGER_LABEL, is_ours, labels_for, make_workdir
 from sandlease.contract.shell import Exec, Shell
-from sandlease.errors import ProviderUnavailable, SandboxGone
+from sandlease.errors import ProviderUnavailable, SandboxGone, Unsupported
 from sandlease.providers.daytona.exec import DaytonaExec
 from sandlease.providers.daytona.failures import translated, translated_for_sandbox
 from sandlease.providers.daytona.images import Images, image_for
-from sandlease.providers.daytona.options import network_policy, resources
+from sandlease.providers.daytona.options import name_of, network_policy, resources
+from sandlease.providers.daytona.volumes import Volumes, mounts_for
 
 # The SDK retries a 429 or a 503 for as long as it is told to wait for the boot.
 _RETRY_SECONDS = 3
 _STARTING = ("queued", "creating", "starting")
 _MAX_CONNECTIONS = 2000  # each running command holds one
+_APPLY_SECONDS = 60
+_HAS_DRIVES = {"sandlease-drives": "true"}
 
 
 class Sandboxes:
@@ -41,6 +44,7 @@ class Sandboxes:
         self._unreported: dict[tuple[str, str], str] = {}
         """The ids of creates that failed halfway, which a search may not show yet."""
         self.images = Images(self._client, region)
+        self.volumes = Volumes(self._client)
 
     async def create(self, request: Request, lifetime: float, timeout: float) -> Created:
         ref, asked_at = request.ref, time.time()
@@ -71,8 +75,9 @@ class Sandboxes:
             self._client.create,
             await image_for(request),
             name=request.ref.key,
-            idempotency_key=f"{request.ref.key}-{request.ref.ledger}",
-            labels=labels_for(request.ref),
+            idempotency_key=name_of(request.ref),
+            labels=labels_for(request.ref) | (_HAS_DRIVES if request.spec.drives else {}),
+            volumes=mounts_for(request) or None,
             resources=v2.Resources(**resources(request.spec)),
             network_policy=network_policy(request.spec.network),
             lifecycle_policy={
@@ -135,9 +140,33 @@ class Sandboxes:
             )
         return _deadline(policy, asked_at + lifetime)
 
+    async def set_network(self, ref: Ref, network: Network) -> None:
+        """Daytona accepts the rules first and applies them later, so this waits for that."""
+        rules, sandbox = network_policy(network), await self.handle(ref)
+        with translated_for_sandbox(), anyio.move_on_after(_APPLY_SECONDS):
+            etag = (await sandbox.get_network_policy()).etag
+            policy = await sandbox.update_network_policy(network_policy=rules, if_match=etag)
+            revision = policy.desired_revision
+            while not _is_applied(policy, revision):
+                if policy.error:
+                    raise ProviderUnavailable(
+                        f"Daytona didn't apply the rules: {policy.error:.300}"
+                    )
+                await anyio.sleep(0.25)
+                policy = await sandbox.get_network_policy()
+            return
+        raise ProviderUnavailable(
+            f"Daytona hasn't applied the rules after {_APPLY_SECONDS} s, and still may: "
+            "set them again"
+        )
+
     async def pause(self, ref: Ref) -> None:
+        sandbox = await self.handle(ref)
         with translated_for_sandbox():
-            await (await self.handle(ref)).pause()
+            await sandbox.refresh_data()  # a new handle has no labels
+            if _HAS_DRIVES.items() <= (sandbox.labels or {}).items():
+                raise Unsupported("Daytona can't pause a sandbox that has drives")
+            await sandbox.pause()
 
     async def resume(self, ref: Ref) -> None:
         with translated_for_sandbox():
@@ -186,6 +215,11 @@ class Sandboxes:
 def _deadline(policy: v2.SandboxLifecycle | None, asked_for: float) -> float:
     """A paused sandbox may name none. Resuming arms it again, so the warden must keep renewing."""
     return policy.timeout_at.timestamp() if policy and policy.timeout_at else asked_for
+
+
+def _is_applied(policy: v2.NetworkPolicyInfo, revision: int) -> bool:
+    is_open = policy.desired is None and policy.applied is None  # which may have no revision
+    return policy.desired_revision == revision and (is_open or policy.applied_revision == revision)
 
 
 def _cause(sandbox: v2.AsyncSandbox) -> Fault:
