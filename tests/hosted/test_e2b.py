@@ -42,10 +42,13 @@ class Front(http.server.ThreadingHTTPServer):
     """Passes control calls on to the server, unless a fault or a canned answer comes first."""
 
     def __init__(self, server):
+        from tests.hosted.standins.e2b import Templates
+
         super().__init__(("127.0.0.1", 0), Relay)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.sandbox_url, self.secret, self.origin = server.url, server.token, server.client()
         self.faults, self.seen, self.canned = Faults(), [], {}
+        self.templates = Templates(self.url)
 
     def records(self):
         return self.origin.get("/v1/sandboxes").json()["items"]
@@ -76,6 +79,8 @@ class Front(http.server.ThreadingHTTPServer):
         for request, answers in list(self.canned.items()):
             if re.match(request, line) and (answer := next(answers, None)):
                 return answer
+        if answer := self.templates.answer(method, path, body):
+            return answer
         # The server builds no templates, so `base` stands in for any that was built here.
         body = re.sub(rb'"sandlease-[0-9a-f]{24}"', b'"base"', body)
         answer = self.origin.request(method, path, headers=headers, content=body)
@@ -208,22 +213,59 @@ class TestFaults(FaultScenarios):
             assert box.expires_at.timestamp() - time.time() == pytest.approx(theirs, abs=60)
             box.destroy()
 
-    def test_an_image_is_built_into_a_template_once(self, vendor, provider):
+    def test_an_image_is_built_once_and_a_failed_build_does_not_count(
+        self, vendor, provider, monkeypatch
+    ):
         image = "example.com/tools:1"
-        assert isinstance(refusal_of(provider, image=image), ImageRefused)
+        with monkeypatch.context() as patch:
+            patch.setattr(vendor.templates, "error", "manifest unknown")
+            reason = refusal_of(provider, image=image)
+        assert (type(reason), "manifest unknown" in str(reason)) == (ImageRefused, True)
 
-        ids = {"templateID": "t", "buildID": "b"}
-        asked = ids | {"public": False, "names": [], "tags": [], "aliases": []}
-        built = ids | {"status": "ready", "logs": [], "logEntries": []}
-        with (
-            vendor.answering("GET /templates/aliases/", 404, failure(404)),
-            vendor.answering("POST /v3/templates", 202, asked),
-            vendor.answering("POST /v2/templates/t/builds/b", 202, {}),
-            vendor.answering("GET /templates/t/builds/b/status", 200, built),
-        ):
-            for _ in range(2):
-                Sandbox.create(provider=provider, image=image).destroy()
+        for fresh in (provider, dataclasses.replace(provider, settling_time=9)):
+            Sandbox.create(provider=fresh, image=image).destroy()
+        assert [build["fromImage"] for build in vendor.sent("POST /v2/templates/")] == [image] * 2
+        name = vendor.sent("POST /v3/templates")[-1]["name"]
+        assert [create["templateID"] for create in vendor.sent(CREATE)] == [name] * 2
 
-        (template,) = vendor.sent("POST /v3/templates")
-        assert [build["fromImage"] for build in vendor.sent("POST /v2/templates/")] == [image]
-        assert [create["templateID"] for create in vendor.sent(CREATE)] == [template["name"]] * 2
+    @pytest.mark.parametrize("rules", [".dockerignore", "Dockerfile.dockerignore"])
+    def test_a_context_is_built_again_only_when_it_changes(self, vendor, provider, tmp_path, rules):
+        dockerfile = "FROM example.com/base\r\nCMD sleep \\\r\n 1\r\nCOPY . /app\r\nRUN make\r\n"
+        (tmp_path / "Dockerfile").write_text(dockerfile, "utf-8-sig")
+        (tmp_path / ".dockerignore").write_text("code\n")
+        (tmp_path / rules).write_text("private\n*ocker*\n")
+        vendor.templates.uploaded.clear()
+        for number, code in enumerate(("one", "one", "two")):
+            (tmp_path / "private").write_text(str(number))
+            (tmp_path / "code").write_text(f"{rules} {code}")
+            Sandbox.create(provider=provider, image=tmp_path).destroy()
+
+        booted = [create["templateID"] for create in vendor.sent(CREATE)]
+        assert booted[0] == booted[1] != booted[2]
+        assert vendor.templates.uploaded == ["code", "code"]
+        build = vendor.templates.builds[-1]
+        assert (build["fromImage"], build.get("startCmd")) == ("example.com/base", None)
+        assert {"COPY", "RUN"} <= {step["type"] for step in build["steps"]}
+
+    @pytest.mark.parametrize(
+        ("line", "named"),
+        [
+            ("FROM example.com/other", "Multi-stage"),
+            ("RUN --network=none make", "RUN --network=none (line 2)"),
+            ("ADD code.tar /", "ADD (line 2)"),
+            ("COPY absent /", "absent"),
+            ("COPY link/private /", "through a link"),
+        ],
+    )
+    def test_a_dockerfile_that_e2b_would_get_wrong_is_refused(
+        self, vendor, provider, tmp_path, line, named
+    ):
+        context = tmp_path / "context"
+        context.mkdir()
+        (tmp_path / "private").write_text("stays here")
+        (context / "link").symlink_to(tmp_path)
+        (context / "Dockerfile").write_text(f"FROM example.com/base\n{line}\n")
+        reason = refusal_of(provider, image=context)
+        assert type(reason) is ImageRefused
+        assert named in str(reason)
+        assert not vendor.sent("POST /v3/templates")

@@ -1,28 +1,27 @@
 """One E2B account's sandboxes, templates, snapshots and volumes, by our keys."""
 
 import contextlib
-import hashlib
 import math
-import re
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 
 import anyio
 import e2b
 import httpx
-from e2b import AsyncSandbox, AsyncTemplate, AsyncVolume, SandboxInfo
+from e2b import AsyncSandbox, AsyncVolume, SandboxInfo
 from e2b.connection_config import ApiParams
 
 from sandlease.contract import Command, Ref, Request
 from sandlease.contract.hosted import KEY_LABEL, LEDGER_LABEL, is_ours, labels_for
 from sandlease.contract.shell import Exec
-from sandlease.errors import ImageRefused, ProviderUnavailable, SandboxGone, SandboxPaused
+from sandlease.errors import ProviderUnavailable, SandboxGone, SandboxPaused
+from sandlease.model.image import Image
 from sandlease.model.records import Metrics
 from sandlease.model.spec import Network
 from sandlease.providers.e2b.exec import EnvdExec
 from sandlease.providers.e2b.failures import as_ours, translated
 from sandlease.providers.e2b.network import allowed_hosts
+from sandlease.providers.e2b.templates import ensure_template, template_name
 
 # The SDK's retries share one request's timeout, so a chain moves on within that.
 _REQUEST_TIMEOUT = 30.0
@@ -52,15 +51,15 @@ class Account:
             await self.find("nobody")
             self._is_key_proven = True
 
-    async def template_for(self, image: str) -> str:
-        """E2B boots only templates. One is built for each image name, once for the account."""
-        name = f"sandlease-{hashlib.sha256(image.encode()).hexdigest()[:24]}"
+    async def template_for(self, image: Image) -> str:
+        """One is built for each image name or context's content, once for the account."""
+        name = await anyio.to_thread.run_sync(template_name, image)
         async with self._building[name]:
             if name not in self._templates:
-                with translated(), _refusing(image):
-                    if not await AsyncTemplate.exists(name, **self._api):
-                        recipe = AsyncTemplate().from_image(image)
-                        await AsyncTemplate.build(recipe, name, **self._api)
+                with translated():
+                    await anyio.to_thread.run_sync(
+                        ensure_template, image, name, self._api, abandon_on_cancel=True
+                    )
                 self._templates.add(name)
         return name
 
@@ -205,13 +204,3 @@ class Account:
 def _name(ref: Ref) -> str:
     """Snapshots and volumes take no labels, so their names say whose they are."""
     return f"{ref.key}-{ref.ledger}"
-
-
-@contextlib.contextmanager
-def _refusing(image: str) -> Iterator[None]:
-    try:
-        yield
-    except (e2b.BuildException, e2b.TemplateException) as error:
-        if re.match(r"5\d\d: ", str(error)):
-            raise
-        raise ImageRefused(f"E2B built no template from {image}: {error}") from error

@@ -25,7 +25,7 @@ from sandlease.contract.hosted import account_of, import_sdk
 from sandlease.contract.provider import secret
 from sandlease.contract.shell import Exec, Shell
 from sandlease.errors import CredentialsRejected, ProviderUnavailable, SandleaseError, Unsupported
-from sandlease.model.image import Image
+from sandlease.model.image import Accepts, Image
 from sandlease.model.records import Check, Metrics
 from sandlease.model.spec import Isolation, Network, Spec
 from sandlease.providers.e2b.network import allowed_hosts
@@ -63,6 +63,7 @@ class E2bProvider(Provider):
     settling_time: float = 30.0
 
     isolation: ClassVar[Isolation] = "vm"
+    container_accepts = Accepts.NAME_OR_CONTEXT
     environment = ("E2B_",)
     capabilities = frozenset(Capability) - {Capability.PIDS, Capability.MOUNTS, Capability.RESTART}
 
@@ -82,9 +83,7 @@ class E2bProvider(Provider):
         await (await self._account()).require_key()
 
     async def prepare(self, image: Image | None) -> str | None:
-        if image is None or image.name is None:
-            return None
-        return await (await self._account()).template_for(image.name)
+        return await (await self._account()).template_for(image) if image else None
 
     async def create(self, request: Request) -> Created:
         account, spec, snapshot = await self._account(), request.spec, request.snapshot
