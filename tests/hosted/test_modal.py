@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from sandlease import Drive, Sandbox
+from sandlease import Drive, Image, Sandbox
 from sandlease.errors import (
     CredentialsRejected,
     ImageRefused,
@@ -200,6 +200,18 @@ class TestFaults(FaultScenarios):
             assert text in vendor.uploads.values()
             images.add(newest(vendor).record["definition"].image_id)
         assert len(images) == 2
+
+    def test_what_the_contexts_dockerignore_lists_is_not_uploaded(self, vendor, provider, tmp_path):
+        (tmp_path / "build").mkdir()
+        (tmp_path / "build/Dockerfile").write_text("FROM example.com/tools:1\nCOPY . /app\n")
+        (tmp_path / "build/.dockerignore").write_text("code\n")  # which Docker never reads
+        (tmp_path / ".dockerignore").write_text("private\r\n\r\n# why\r\n", "utf-8-sig")
+        (tmp_path / "private").write_text("stays here")
+        (tmp_path / "code").write_text("goes there")
+        image = Image(context=str(tmp_path), dockerfile="build/Dockerfile")
+        Sandbox.create(provider=provider, image=image).destroy()
+        assert b"goes there" in vendor.uploads.values()
+        assert b"stays here" not in vendor.uploads.values()
 
 
 def test_a_missing_extra_names_the_fix():

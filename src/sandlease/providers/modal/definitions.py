@@ -29,9 +29,22 @@ def recipe_for(image: Image | None) -> modal.Image:
         dockerfile = Path(image.context or "", image.dockerfile)
         if not dockerfile.is_file():
             raise ImageRefused(f"{dockerfile} doesn't exist")
-        base = modal.Image.from_dockerfile(dockerfile, context_dir=image.context)
+        base = modal.Image.from_dockerfile(
+            dockerfile, context_dir=image.context, ignore=_ignore_rules(image, dockerfile)
+        )
     # Modal would run it, with our command as its arguments.
     return base.entrypoint([])
+
+
+def _ignore_rules(image: Image, dockerfile: Path) -> list[str]:
+    """Docker's. The SDK prefers a .dockerignore beside the Dockerfile, and misreads a BOM."""
+    for path in (Path(f"{dockerfile}.dockerignore"), Path(image.context or "", ".dockerignore")):
+        if path.is_file():
+            try:
+                return path.read_text("utf-8-sig").splitlines()
+            except UnicodeError:
+                raise ImageRefused(f"{path} isn't UTF-8 text; save it as that") from None
+    return []
 
 
 def policy_for(network: Network) -> modal.OutboundPolicy:
