@@ -14,12 +14,16 @@ from sandlease.errors import InvalidArgument, InvalidSettings
 from sandlease.host.paths import settings_file
 from sandlease.model.options import refuse_unknown
 
-DEFAULT_CHAIN = "local,docker"
+# With their import paths, since a search of the entry points would slow every short run.
+DEFAULT_CHAIN = {
+    "local": "sandlease.providers.local:LocalProvider",
+    "docker": "sandlease.providers.docker:DockerProvider",
+}
 _MAX_BYTES = 1 << 20
 
 
 class Settings(Struct, frozen=True):
-    provider: str | list[str] = DEFAULT_CHAIN
+    provider: str | list[str] = ",".join(DEFAULT_CHAIN)
     providers: dict[str, dict[str, Any]] = {}
 
     @property
@@ -27,7 +31,9 @@ class Settings(Struct, frozen=True):
         return os.environ.get("SANDLEASE_PROVIDER", "").strip() or self.provider
 
     def type_of(self, name: str) -> str:
-        return str(self.providers.get(name, {}).get("type", name))
+        """An installed provider's name, or an import path."""
+        kind = str(self.providers.get(name, {}).get("type", name))
+        return DEFAULT_CHAIN.get(kind.lower(), kind)
 
     def of(self, name: str, fields: Iterable[str]) -> dict[str, Any]:
         """One provider's settings."""
