@@ -23,7 +23,7 @@ def test_nothing_was_loaded_or_started(pytestconfig):
 LAYERED = """
 import pytest
 
-pytestmark = pytest.mark.sandbox(workdir="/module", user="nobody")
+pytestmark = pytest.mark.sandbox(workdir="/module", setup="echo module > /tmp/by")
 
 @pytest.fixture
 def sandbox_options():
@@ -32,7 +32,7 @@ def sandbox_options():
 @pytest.mark.sandbox(workdir="/test")
 def test_the_closest_wins(sandbox):
     sandbox.files.write("/tmp/x", "")
-    assert sandbox.run("echo $FROM $(whoami) $PWD").stdout == "fixture nobody /test\\n"
+    assert sandbox.run("echo $FROM $(cat /tmp/by) $PWD").stdout == "fixture module /test\\n"
 
 def test_that_fails(sandbox):
     assert sandbox.run("test -e /tmp/x").exit_code == 0

@@ -18,6 +18,7 @@ from tests.support.images import (
     symlink,
     write_archive,
 )
+from tests.support.requirements import require_root
 from tests.support.waiting import wait_until
 
 
@@ -95,6 +96,7 @@ def test_a_fork_of_the_caller_does_not_keep_stdin_open(box):
 
 
 def test_commands_and_file_calls_leave_no_descriptor_open():
+    require_root()  # to count those of init, which is undumpable
     with Sandbox.ephemeral() as box:
 
         def descriptors():
