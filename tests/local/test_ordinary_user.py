@@ -10,8 +10,8 @@ FOR_EVERYBODY = (
     "test_snapshots.py",
     "test_lifetime.py::test_a_destroy_removes_the_deepest_and_most_locked_tree",
 )
-# An ordinary user has no cgroup here, and a kill goes the same way for everybody.
-LEFT_TO_ROOT = "memory_limit or cpu_limit or whole_or_absent"
+# An ordinary user has no cgroup here, nor sight of init, and a kill is the same for everybody.
+LEFT_TO_ROOT = "memory_limit or cpu_limit or no_descriptor_open or whole_or_absent"
 
 
 def passes(user, *suites, left_out=LEFT_TO_ROOT):
