@@ -5,10 +5,10 @@ from pathlib import Path
 
 from anyio import to_thread
 
+from sandlease.host.locks import locked
 from sandlease.images import archives, builders
 from sandlease.images.cache import Alias, Cache, Source, StoredImage
 from sandlease.images.context import BuildContext
-from sandlease.images.locks import locked
 from sandlease.images.reference import parse_reference
 from sandlease.images.sources import context_source, explained
 from sandlease.images.staging import Staging

@@ -10,8 +10,8 @@ from anyio import to_thread
 from msgspec import Struct
 
 from sandlease.errors import InUse, InvalidArgument, NotFound
+from sandlease.host.locks import locked
 from sandlease.images.cache import Cache, Source, StoredImage, hex_of
-from sandlease.images.locks import locked
 from sandlease.images.reference import parse_reference
 from sandlease.images.sources import name_source
 from sandlease.images.workspace import workspace

@@ -9,10 +9,10 @@ from pathlib import Path
 from anyio import to_thread
 
 from sandlease.errors import ImageRefused, InvalidArgument
+from sandlease.host.locks import locked
 from sandlease.images import jobs, progress
 from sandlease.images.cache import Cache, StoredImage, chain_names, read, scratch_beside, write
 from sandlease.images.idmap import IdMap
-from sandlease.images.locks import locked
 from sandlease.images.reference import parse_reference
 from sandlease.images.sources import explained, look_up, name_source
 from sandlease.images.workspace import workspace

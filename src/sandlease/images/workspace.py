@@ -10,10 +10,10 @@ import anyio
 from anyio import to_thread
 
 from sandlease.errors import ProviderUnavailable
+from sandlease.host.locks import locked
 from sandlease.images import jobs
 from sandlease.images.cache import Cache, listing, read
 from sandlease.images.idmap import IdMap
-from sandlease.images.locks import locked
 
 
 @contextlib.asynccontextmanager

@@ -19,7 +19,7 @@ from msgspec import structs
 from sandlease.contract import Command, Fault, Ref, State
 from sandlease.contract.shell import Exec, Shell
 from sandlease.errors import SandboxGone, SandboxPaused
-from sandlease.images.locks import locked
+from sandlease.host.locks import locked
 from sandlease.providers.docker import names
 from sandlease.providers.docker.blueprint import ORDERS, STOPPED_EXIT_CODE
 from sandlease.providers.docker.engine import Engine, EngineError, Json, filters

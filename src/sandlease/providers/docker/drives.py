@@ -16,7 +16,7 @@ from anyio.to_thread import run_sync
 
 from sandlease.contract import Ref, Request
 from sandlease.errors import DriveNotFound, InUse, SandboxGone, Unsupported
-from sandlease.images.locks import locked
+from sandlease.host.locks import locked
 from sandlease.model.spec import DriveMount
 from sandlease.providers.docker import names
 from sandlease.providers.docker.blueprint import bind

@@ -12,8 +12,8 @@ from anyio.to_thread import run_sync
 
 from sandlease.contract import Network
 from sandlease.errors import ProviderUnavailable, Unsupported
+from sandlease.host.locks import locked
 from sandlease.host.sockets import socket_address
-from sandlease.images.locks import locked
 from sandlease.model.records import NetworkRefusal
 from sandlease.network import Proxies, guest_environment, guest_files
 from sandlease.providers.docker.container import ROOT, Container

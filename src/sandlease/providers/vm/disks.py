@@ -8,8 +8,8 @@ from typing import Any
 from anyio.to_thread import run_sync
 
 from sandlease.errors import ImageRefused, ProviderUnavailable, SandboxGone
+from sandlease.host.locks import locked
 from sandlease.images import ImageStore, StoredImage
-from sandlease.images.locks import locked
 from sandlease.providers.vm import templates
 from sandlease.providers.vm.commands import control
 from sandlease.providers.vm.link import Link

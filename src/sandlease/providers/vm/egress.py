@@ -11,8 +11,8 @@ import sys
 from anyio.to_thread import run_sync
 
 from sandlease.errors import ProviderUnavailable
+from sandlease.host.locks import locked
 from sandlease.host.sockets import socket_address
-from sandlease.images.locks import locked
 from sandlease.model.spec import Network
 from sandlease.network import Proxies, guest_files
 from sandlease.providers.vm.commands import control

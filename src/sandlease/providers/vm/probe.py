@@ -13,7 +13,7 @@ import msgspec
 from anyio.to_thread import run_sync
 
 from sandlease.errors import SandboxGone
-from sandlease.images.locks import locked
+from sandlease.host.locks import locked
 from sandlease.providers.vm.kit import write_atomically
 from sandlease.providers.vm.qemu import Accelerator, Hardware
 

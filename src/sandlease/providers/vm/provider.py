@@ -32,8 +32,8 @@ from sandlease.errors import (
     InvalidSettings,
     ProviderUnavailable,
 )
+from sandlease.host.locks import locked
 from sandlease.images import ImageStore
-from sandlease.images.locks import locked
 from sandlease.model.image import Image, parse_image
 from sandlease.model.records import Metrics, NetworkRefusal
 from sandlease.model.spec import Isolation

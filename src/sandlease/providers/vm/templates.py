@@ -10,7 +10,7 @@ import anyio
 from anyio.to_thread import run_sync
 
 from sandlease.errors import ProviderUnavailable, SandboxGone, Unsupported
-from sandlease.images.locks import locked
+from sandlease.host.locks import locked
 from sandlease.providers.vm.commands import control
 from sandlease.providers.vm.link import GATEWAY_LINE, Link
 from sandlease.providers.vm.machine import Machine, remove_tree
