@@ -22,7 +22,11 @@ from sandlease.server.routes.routing import Call, Route
 from sandlease.wire.problems import Problem, problem_of
 
 # Matched in this order, so the busiest come first.
-_MODULES = (processes, sandboxes, files, ports, pools, storage, system)
+ROUTES = [
+    route
+    for module in (processes, sandboxes, files, ports, pools, storage, system)
+    for route in module.routes
+]
 
 
 class _DirectRoute(APIRoute):
@@ -42,7 +46,7 @@ def create_api(fleet: Fleet) -> ASGIApp:
     )
     api.router.route_class = _DirectRoute
     schemas = Schemas()
-    for route in (route for module in _MODULES for route in module.routes):
+    for route in ROUTES:
         api.add_api_route(
             route.path,
             _endpoint(fleet, route),
