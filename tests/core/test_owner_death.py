@@ -96,7 +96,7 @@ def test_vendor_owners_killed_at_random_moments_leave_nothing(vendor):
     assert len(vendor.keys("created")) > 1
 
 
-@pytest.mark.parametrize("lease", ["persistent=True", f"owner={os.getpid()}"])
+@pytest.mark.parametrize("lease", ["persistent=True", "owner=os.getppid()"])
 def test_a_death_halfway_destroys_whatever_the_lease_would_have_been(vendor, lease):
     vendor.inject("create", "late_reply")
     with Program(f"Sandbox.create({lease})") as owner:

@@ -4,16 +4,13 @@ import pytest
 
 from sandlease import Pool, Sandbox, Unsupported
 from sandlease.testing.guest import ECHO_SERVER
-from tests.support.kubernetes import Cluster
+from tests.support.kubernetes import wait_gently
 from tests.support.server import Server
-from tests.support.waiting import wait_until
 
 
-def test_a_program_runs_on_a_cluster_through_a_server(tmp_path):
-    with (
-        Cluster() as cluster,
-        Server(tmp_path, "--provider", "kubernetes", env=cluster.environment()) as server,
-    ):
+def test_a_program_runs_on_a_cluster_through_a_server(cluster, tmp_path):
+    before = cluster.everything()
+    with Server(tmp_path, "--provider", "kubernetes", env=cluster.environment()) as server:
         provider = server.provider()
         pool = Pool.apply("ci", provider=provider, size=0, setup="echo warm >state")
         with Sandbox.ephemeral(provider=provider) as box, pool.claim() as claimed:
@@ -30,4 +27,4 @@ def test_a_program_runs_on_a_cluster_through_a_server(tmp_path):
             with pytest.raises(Unsupported, match="kubernetes provider doesn't offer pause"):
                 box.pause()
         pool.delete()
-        wait_until(lambda: not cluster.list("pods") and not cluster.list("jobs"), "the pods' end")
+        wait_gently(lambda: cluster.everything() <= before, "the pods' end")

@@ -1,0 +1,49 @@
+"""Shares the tests out among pytest-xdist's workers."""
+
+import pytest
+
+# Much of a test is waiting, so this many keep even two cores busy.
+WORKERS = 4
+
+# The tests under one of these paths run in one worker, so their engine starts once, and they start
+# in this order, the longest first. Every other file is a group of its own, and comes after them.
+GROUPS = (
+    "tests/integrations/",
+    "tests/kubernetes/",
+    "tests/docker/",
+    "tests/vm/",
+    "tests/server/",
+    "tests/images/",
+    "tests/hosted/test_modal.py",
+    "tests/hosted/test_daytona.py",
+    "tests/hosted/test_blaxel.py",
+    "tests/hosted/test_e2b.py",
+    "tests/e2b/",
+    "tests/core/test_warden.py",
+    "tests/core/test_owner_death.py",
+    "tests/core/test_pools.py",
+    "tests/local/test_ordinary_user.py",
+)
+
+
+def pytest_xdist_auto_num_workers(config):
+    """Files and tests that are asked for by name run in this process, as does `--live`."""
+    paths = [config.invocation_params.dir / argument for argument in config.args]
+    only_folders = all(path.is_dir() for path in paths)
+    return WORKERS if only_folders and not config.getoption("--live") else 0
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        items.sort(key=_place)
+        for item in items:
+            _, group = _place(item)
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
+def _place(item):
+    for position, group in enumerate(GROUPS):
+        if item.nodeid.startswith(group):
+            return position, group
+    return len(GROUPS), item.nodeid.partition("::")[0]
