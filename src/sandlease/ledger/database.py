@@ -4,7 +4,7 @@ import contextlib
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -47,7 +47,7 @@ class Ledger:
     def is_in_place(self) -> bool:
         """False once its home has been deleted, whatever stands there now."""
         try:
-            return self.path.stat().st_ino == self._inode
+            return os.stat(self.path).st_ino == self._inode
         except OSError:
             return False
 
@@ -85,17 +85,20 @@ class Ledger:
         return await run_in_turn(lambda: self._transact(begin, query))
 
     def _transact(self, begin: str, query: Callable[[Db], T], use_ballast: bool = True) -> T:
-        with no_fork, self._explained():
+        with no_fork:
             while True:
                 try:
                     db = self._db = self._db or self._open()
                     with db:
                         db.execute(begin)
                         return query(db)
-                except sqlite3.OperationalError as error:
+                except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
+                    raise
+                except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
                     is_full = _code(error) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
                     if not (is_full and use_ballast and ballast.spend(self.home)):
-                        raise
+                        fix = _FIXES.get(_code(error), _CORRUPT)
+                        raise self._error(f"{error}; {fix}") from error
 
     def _close(self) -> None:
         # SQLite's locks belong to a process, so a connection that crosses a fork loses commits.
@@ -146,15 +149,6 @@ class Ledger:
             for statement in MIGRATIONS[version].split(";"):
                 db.execute(statement)
             db.execute(f"PRAGMA user_version = {version + 1}")
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
-            raise
-        except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
-            raise self._error(f"{error}; {_FIXES.get(_code(error), _CORRUPT)}") from error
 
     def _error(self, problem: str) -> LedgerError:
         return LedgerError(

@@ -27,7 +27,17 @@ from sandlease.model.query import Query
 from sandlease.model.records import Page, PoolInfo
 from sandlease.model.spec import Claim
 
-_READY = "pool_id = ? AND status = 'running' AND pool_revision = ?"
+# The oldest ready member, after one for each claimer who is further ahead in line. It is one
+# query, since a warm claim is little more than this.
+_NEXT_MEMBER = """
+    (pool_id, pool_revision) = (
+        SELECT id, revision FROM pools WHERE name = ? AND (expires_at IS NULL OR expires_at > ?)
+    ) AND status = 'running'
+    ORDER BY created_at LIMIT 1 OFFSET (
+        SELECT count(*) FROM presence JOIN pools ON subject = pools.id
+        WHERE name = ? AND until > ? AND since < ?
+    )
+"""
 
 
 def apply(db: Db, wanted: PoolRow) -> PoolInfo:
@@ -67,38 +77,36 @@ def members(db: Db, pool: PoolRow) -> list[Lease]:
     return LEASES.all(db, "pool_id = ? ORDER BY created_at", pool.id)
 
 
-def waiting(db: Db, pool: PoolRow, before: float = float("inf")) -> int:
-    return PRESENCE.count(
-        db, "subject = ? AND since < ? AND until > ?", pool.id, before, time.time()
-    )
-
-
 def take(db: Db, claim: Claim, place: Presence) -> Record | None:
     """Give the claimer a ready member that nobody ahead of it is owed, or put it in line."""
-    pool = get(db, claim.pool)
     now = time.time()
-    if pool.is_draining(now):
-        raise PoolNotFound(f"the pool {pool.name!r} has expired: apply it again")
     sandboxes.require_free_name(db, claim.name)
     PRESENCE.delete(db, "id = ?", place.id)
-    ahead = waiting(db, pool, before=place.since)
-    oldest_first = f"{_READY} ORDER BY created_at LIMIT 1 OFFSET ?"
-    for member in SANDBOXES.all(db, oldest_first, pool.id, pool.revision, ahead):
-        labels = member.spec.labels | claim.labels
-        if claim.labels:
-            listing.set_labels(db, member.id, labels)
-        return sandboxes.change(
-            db,
-            member.id,
-            pool_revision=None,
-            owner=place.process,
-            active_at=now,
-            name=claim.name,
-            spec=structs.replace(member.spec, labels=labels),
-            private=Private(member.whole_spec.env | claim.env, None),
-        )
+    for member in SANDBOXES.all(db, _NEXT_MEMBER, claim.pool, now, claim.pool, now, place.since):
+        return sandboxes.record_of(db, _hand_over(db, member, claim, place.process))
+    pool = get(db, claim.pool)
+    if pool.is_draining(now):
+        raise PoolNotFound(f"the pool {pool.name!r} has expired: apply it again")
     PRESENCE.insert(db, structs.replace(place, subject=pool.id))
     return None
+
+
+def _hand_over(db: Db, member: SandboxRow, claim: Claim, owner: ProcessId) -> SandboxRow:
+    env = member.private.env if member.private else {}
+    changes: dict[str, object] = {
+        "pool_revision": None,
+        "owner": owner,
+        "active_at": time.time(),
+        "private": Private(env | claim.env, None),
+    }
+    if claim.name:
+        changes["name"] = claim.name
+    if claim.labels:
+        labels = member.spec.labels | claim.labels
+        listing.set_labels(db, member.id, labels)
+        changes["spec"] = structs.replace(member.spec, labels=labels)
+    SANDBOXES.update(db, "id = ?", member.id, **changes)
+    return structs.replace(member, **changes)
 
 
 def reserve_member(db: Db, pool: PoolRow, maker: ProcessId) -> SandboxRow:
@@ -161,7 +169,7 @@ def describe(db: Db, pool: PoolRow) -> PoolInfo:
         starting=counts["starting"],
         claimed=counts["claimed"],
         deleting=counts["deleting"] + counts["stale"],
-        waiting=waiting(db, pool),
+        waiting=PRESENCE.count(db, "subject = ? AND until > ?", pool.id, time.time()),
         created_at=as_datetime(pool.created_at),
         expires_at=as_datetime(pool.expires_at) if pool.expires_at else None,
         error=pool.error,

@@ -49,19 +49,14 @@ def release(db: Db, /, held: Resource, **changes: object) -> None:
 
 def arrive(db: Db, requested: Resource, native: str | None, **changes: object) -> bool:
     """The provider made it. Say whether it is still wanted."""
+    changes |= {"arrived": True, "native": native, "settling_time": 0, "settled_at": 0}
+    awaited = ("key = ? AND state = 'requested'", requested.key)
+    if RESOURCES.update(db, *awaited, state="live", holder=None, held_until=0, **changes):
+        return True
     _restore(db, requested)
-    RESOURCES.update(
-        db,
-        "key = ?",
-        requested.key,
-        arrived=True,
-        native=native,
-        settling_time=0,
-        settled_at=0,
-        **changes,
-    )
+    RESOURCES.update(db, "key = ?", requested.key, **changes)
     release(db, requested)
-    return RESOURCES.update(db, "key = ? AND state = 'requested'", requested.key, state="live")
+    return False
 
 
 def abandon(db: Db, requested: Resource, outcome_known: bool, native: str | None) -> None:

@@ -1,7 +1,8 @@
 """Sandboxes, from `creating` to `deleted`."""
 
 import time
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 from msgspec import structs
 
@@ -23,19 +24,24 @@ from sandlease.ledger.rows import (
 )
 from sandlease.ledger.table import Db, new_id
 from sandlease.model.query import Query
-from sandlease.model.records import EndReason, Page, SandboxInfo
+from sandlease.model.records import EndReason, ErrorRecord, Page, SandboxInfo
 from sandlease.model.spec import Spec
 
 RETENTION = 7 * 86400
 UNENDED = "status NOT IN ('deleting', 'deleted')"
 
 
-class Record(NamedTuple):
-    """A sandbox, what serves it, and how users see it, all as of one instant."""
+@dataclass(frozen=True)
+class Record:
+    """A sandbox, what serves it, and what went wrong in it, all as of one instant."""
 
     row: SandboxRow
     resource: Resource | None
-    info: SandboxInfo
+    errors: list[ErrorRecord]
+
+    @cached_property
+    def info(self) -> SandboxInfo:
+        return _describe(self.row, self.resource, len(self.errors), self.errors)
 
 
 def draft(spec: Spec, owner: ProcessId, name: str | None = None) -> SandboxRow:
@@ -70,16 +76,24 @@ def lease(db: Db, sandbox_id: str) -> Lease | None:
     return LEASES.first(db, "id = ?", sandbox_id)
 
 
-def get(db: Db, name_or_id: str) -> Record:
+def find(db: Db, name_or_id: str) -> Record | None:
     """A name means its latest bearer, which is the undeleted one if there is one."""
     row = SANDBOXES.first(db, "id = ?", name_or_id) or SANDBOXES.first(
         db, "name = ? ORDER BY status = 'deleted', created_at DESC", name_or_id
     )
-    if row is None:
-        raise SandboxNotFound(
-            f"no sandbox has the name or id {name_or_id!r:.140}: `sandlease ls` shows those here"
-        )
-    return _record(db, row, with_errors=True)
+    return row and record_of(db, row)
+
+
+def get(db: Db, name_or_id: str) -> Record:
+    if record := find(db, name_or_id):
+        return record
+    raise SandboxNotFound(
+        f"no sandbox has the name or id {name_or_id!r:.140}: `sandlease ls` shows those here"
+    )
+
+
+def record_of(db: Db, row: SandboxRow) -> Record:
+    return Record(row, _resource_of(db, row), history.read(db, row.id))
 
 
 def page(db: Db, query: Query) -> Page[SandboxInfo]:
@@ -94,7 +108,11 @@ def page(db: Db, query: Query) -> Page[SandboxInfo]:
     if query.provider:
         where += " AND provider = ?"
         values.append(query.provider)
-    return listing.page(db, SANDBOXES, query, lambda row: _record(db, row).info, where, *values)
+
+    def describe(row: SandboxRow) -> SandboxInfo:
+        return _describe(row, _resource_of(db, row), history.count(db, row.id), [])
+
+    return listing.page(db, SANDBOXES, query, describe, where, *values)
 
 
 def change(
@@ -116,17 +134,16 @@ def end(db: Db, sandbox_id: str, reason: EndReason, cause: Fault | None = None) 
         ended_at=time.time(),
     ):
         history.add(db, sandbox_id, [cause] if cause else [], fatal=True)
-        RESOURCES.update(
-            db, "parent = ? AND state <> 'doomed'", sandbox_id, state="doomed", retry_at=0
-        )
-        finish(db, sandbox_id)
+        wanted = "parent = ? AND state <> 'doomed'"
+        if not RESOURCES.update(db, wanted, sandbox_id, state="doomed", retry_at=0):
+            finish(db, sandbox_id)
 
 
 def finish(db: Db, sandbox_id: str) -> None:
     """Move from `deleting` to `deleted` if nothing is left at any provider."""
-    if not RESOURCES.count(db, "parent = ?", sandbox_id) and SANDBOXES.update(
+    if SANDBOXES.update(
         db,
-        "id = ? AND status = 'deleting'",
+        "id = ? AND status = 'deleting' AND NOT EXISTS (SELECT 1 FROM resources WHERE parent = id)",
         sandbox_id,
         status="deleted",
         private=None,
@@ -159,11 +176,15 @@ def prune(db: Db, now: float) -> None:
     db.executemany("DELETE FROM sandboxes WHERE id = ?", old)
 
 
-def _record(db: Db, row: SandboxRow, with_errors: bool = False) -> Record:
-    resource = RESOURCES.first(db, "key = ?", row.resource)
+def _resource_of(db: Db, row: SandboxRow) -> Resource | None:
+    return None if row.status == "deleted" else RESOURCES.first(db, "key = ?", row.resource)
+
+
+def _describe(
+    row: SandboxRow, resource: Resource | None, error_count: int, errors: list[ErrorRecord]
+) -> SandboxInfo:
     deadlines = [at for at in (row.expires_at, resource and resource.deadline) if at]
-    errors = history.read(db, row.id) if with_errors else []
-    info = SandboxInfo(
+    return SandboxInfo(
         id=row.id,
         name=row.name,
         status=row.status,
@@ -182,7 +203,6 @@ def _record(db: Db, row: SandboxRow, with_errors: bool = False) -> Record:
         idle_timeout=row.idle_timeout,
         ended_at=as_datetime(row.ended_at) if row.ended_at else None,
         end_reason=row.end_reason,
-        error_count=len(errors) if with_errors else history.count(db, row.id),
+        error_count=error_count,
         errors=errors,
     )
-    return Record(row, resource, info)

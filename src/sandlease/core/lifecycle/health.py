@@ -48,7 +48,7 @@ async def examine(core: Core, bound: Bound, sandbox_id: str, revive: bool = Fals
 
 def gone(record: Record) -> SandboxGone:
     """The error for a call that a death or the end of the lease cut short."""
-    row, errors = record.row, record.info.errors
+    row, errors = record.row, record.errors
     name = row.name or row.id
     if row.is_usable:
         cause = next((error for error in reversed(errors) if error.instance < row.instance), None)

@@ -19,7 +19,7 @@ from sandlease.errors import (
     Unsupported,
 )
 from sandlease.ledger import history, resources, sandboxes
-from sandlease.ledger.rows import RESOURCES, Resource
+from sandlease.ledger.rows import RESOURCES, Lease, Resource
 from sandlease.ledger.sandboxes import Record
 from sandlease.ledger.table import Db
 from sandlease.model.records import EndReason
@@ -43,24 +43,26 @@ async def destroy(
     `known` are the providers that the caller has at hand.
     """
 
-    def end(db: Db) -> tuple[Record, Resource | None]:
-        before = sandboxes.get(db, sandbox_id)
-        if only_if_mine and before.row.owner != core.me:
-            return before, None
+    def end(db: Db) -> tuple[Lease | None, Resource | None]:
+        """The lease as it was, unless it isn't ours to end, and the hold on what serves it."""
+        before = sandboxes.lease(db, sandbox_id)
+        if before is None or (only_if_mine and before.owner != core.me):
+            return None, None
         sandboxes.end(db, sandbox_id, reason, cause)
         # In the same transaction, so that the warden doesn't race us to it.
-        if before.resource and pick(known, before.resource):
-            return before, resources.hold(db, before.resource.key, core.me)
+        serving = RESOURCES.first(db, "key = ?", before.resource)
+        if serving and pick(known, serving):
+            return before, resources.hold(db, serving.key, core.me)
         return before, None
 
     with anyio.CancelScope(shield=True):
         before, held = await core.ledger.write(end)
-        if held and (bound := pick(known, held)):
-            if before.row.status in ("running", "paused"):
+        if before and held and (bound := pick(known, held)):
+            if before.status in ("running", "paused"):
                 await _capture_faults(core, bound, held)
             if after := await _delete(core, bound, held, _PATIENCE):
                 return after
-        elif not only_if_mine or before.row.owner == core.me:
+        elif before:
             await purge(core, sandbox_id, known)
         return await core.ledger.read(sandboxes.get, sandbox_id)
     raise AssertionError("nothing cancels this scope")
@@ -218,7 +220,7 @@ async def _delete(core: Core, bound: Bound, held: Resource, patience: float) -> 
 
 def _confirm_gone(db: Db, held: Resource) -> Record | None:
     resources.confirm_gone(db, held)
-    return sandboxes.get(db, held.parent) if sandboxes.lease(db, held.parent) else None
+    return sandboxes.find(db, held.parent)
 
 
 async def _remove(provider: Provider, kind: str, ref: Ref) -> None:
