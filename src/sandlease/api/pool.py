@@ -9,15 +9,16 @@ from typing import Self, Unpack
 
 import anyio
 
+from sandlease.api.block import ForOneBlock
 from sandlease.api.listing import AsyncListing
 from sandlease.api.resolve import SpecOptions, current_catalog, current_core, resolve
 from sandlease.api.runtime import on_runtime
-from sandlease.api.sandbox import AsyncSandbox, ForOneBlock
+from sandlease.api.sandbox import AsyncSandbox
 from sandlease.core.catalog import catalog_of
+from sandlease.core.chains.chain import Chain, ProviderChoice
 from sandlease.core.context import Core
-from sandlease.core.lifecycle import claims
 from sandlease.core.lifecycle.leases import parse_terms
-from sandlease.core.providers.chain import Chain, ProviderChoice
+from sandlease.core.pools import claims
 from sandlease.errors import InvalidArgument, NotReady
 from sandlease.ledger import pools
 from sandlease.model.options import parse_count, parse_env, parse_labels, parse_name

@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
-import anyio
-
 from sandlease.contract import Catalog
 from sandlease.core.catalog import catalog_of
+from sandlease.core.chains.chain import Chain, ProviderChoice, resolve_chain
 from sandlease.core.context import Core
 from sandlease.core.guarding.link import WardenLink
-from sandlease.core.providers.chain import Chain, ProviderChoice, resolve_chain
 from sandlease.host.paths import state_home
+from sandlease.host.worker import worker
 from sandlease.ledger import storage
 from sandlease.ledger.rows import StorageKind
 from sandlease.model.image import Image
@@ -62,7 +61,7 @@ async def resolve(options: Mapping[str, Any], beside: Sequence[str] = ()) -> Res
         core = _core()
         return Resolved(core, resolve_chain(core.registry, options.get("provider")), spec)
 
-    core, chain, spec = await anyio.to_thread.run_sync(parse)
+    core, chain, spec = await worker("options").run_at_once(parse)
     if (spec.snapshot or spec.drives) and not (options.get("provider") or chain.catalog):
         # With no provider named, go where the snapshot or the drive is.
         kind: StorageKind = "snapshot" if spec.snapshot else "drive"
@@ -73,7 +72,7 @@ async def resolve(options: Mapping[str, Any], beside: Sequence[str] = ()) -> Res
 
 
 async def current_core() -> Core:
-    return await anyio.to_thread.run_sync(_core)
+    return await worker("options").run_at_once(_core)
 
 
 async def current_catalog(provider: ProviderChoice | None) -> Catalog:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
 from types import TracebackType
@@ -12,6 +12,7 @@ from typing import Self, Unpack
 
 import anyio
 
+from sandlease.api.block import ForOneBlock
 from sandlease.api.files import AnyPath, AsyncFiles
 from sandlease.api.listing import AsyncListing
 from sandlease.api.process import AsyncForward, AsyncProcess, parse_terminal
@@ -22,8 +23,9 @@ from sandlease.core.guest import commands, ports
 from sandlease.core.guest.background import Background
 from sandlease.core.guest.commands import DEFAULT_MAX_OUTPUT, CommandLine, Content
 from sandlease.core.guest.connection import Connection, connect
-from sandlease.core.lifecycle import creation, forks, snapshots, teardown
+from sandlease.core.lifecycle import creation, teardown, tenure
 from sandlease.core.lifecycle.leases import Terms, parse_terms
+from sandlease.core.storage import forks, snapshots
 from sandlease.errors import CommandFailed, InvalidArgument, ProviderUnavailable, SandleaseError
 from sandlease.ledger import sandboxes
 from sandlease.model.attachments import parse_port
@@ -315,17 +317,17 @@ class AsyncSandbox(Undoable):
     @on_runtime
     async def renew(self, ttl: Duration) -> None:
         """Set the lease's deadline to `ttl` from now."""
-        await self._connection.renew(parse_duration(ttl, "ttl"))
+        await tenure.renew(self._connection, parse_duration(ttl, "ttl"))
 
     @on_runtime
     async def detach(self) -> None:
         """Make it persistent: nobody's death ends it. Its `ttl` and `idle_timeout` still hold."""
-        await self._connection.hand_over(None)
+        await tenure.hand_over(self._connection, None)
 
     @on_runtime
     async def adopt(self) -> None:
         """Make this process its owner."""
-        await self._connection.hand_over(self._connection.core.me)
+        await tenure.hand_over(self._connection, self._connection.core.me)
 
     @on_runtime
     async def disconnect(self) -> None:
@@ -362,7 +364,7 @@ class AsyncSandbox(Undoable):
                 return
             if terms.keep_on_failure and isinstance(error, Exception):
                 with contextlib.suppress(SandleaseError):
-                    await connection.keep(terms.keep_on_failure, error)
+                    await tenure.keep(connection, terms.keep_on_failure, error)
             async with teardown.keeping_the_cause(error):
                 # After a `detach`, or another process's `adopt`, it is no longer ours to end.
                 await connection.destroy(only_if_mine=True)
@@ -377,28 +379,6 @@ class AsyncSandbox(Undoable):
 
     async def _undo(self) -> None:
         await (self.destroy() if self._terms else self.disconnect())
-
-
-class ForOneBlock(AbstractAsyncContextManager[AsyncSandbox]):
-    """Gets a sandbox only once its block is entered."""
-
-    def __init__(self, get: Callable[[], Awaitable[AsyncSandbox]]) -> None:
-        self._get = get
-        self._entered: builtins.list[AsyncSandbox] = []
-
-    async def __aenter__(self) -> AsyncSandbox:
-        if self._entered:
-            raise InvalidArgument("this block is already open: call for another sandbox")
-        self._entered.append(await self._get())
-        return self._entered[0]
-
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        await self._entered.pop().__aexit__(kind, error, traceback)
 
 
 def _reference(name_or_id: object) -> str:

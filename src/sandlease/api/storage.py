@@ -11,8 +11,8 @@ from sandlease.api.files import AnyPath
 from sandlease.api.listing import AsyncListing
 from sandlease.api.resolve import current_catalog
 from sandlease.api.runtime import on_runtime
+from sandlease.core.chains.chain import ProviderChoice
 from sandlease.core.guest.transfers import replacing
-from sandlease.core.providers.chain import ProviderChoice
 from sandlease.errors import InvalidArgument
 from sandlease.model.attachments import parse_subpath
 from sandlease.model.options import parse_labels, parse_name

@@ -23,12 +23,12 @@ from sandlease.api.runtime import enter, iterate, wait
 from sandlease.api.sandbox import AsyncSandbox
 from sandlease.api.storage import AsyncDrive, AsyncSnapshot
 from sandlease.contract import Output
+from sandlease.core.chains.chain import ProviderChoice
 from sandlease.core.guest.commands import (
     DEFAULT_MAX_OUTPUT,
     CommandLine,
     Content,
 )
-from sandlease.core.providers.chain import ProviderChoice
 from sandlease.model.records import (
     DriveInfo,
     DriveRule,

@@ -24,7 +24,7 @@ def prepare(packages: Path | None, name: str) -> None:
     """Fetch the guest's kernel and programs, and boot a guest. Exits with 1 if none boots."""
     from sandlease.api.resolve import resolve
     from sandlease.api.runtime import wait
-    from sandlease.core.providers.registry import Broken
+    from sandlease.core.chains.registry import Broken
     from sandlease.providers.vm import VmProvider
 
     member = wait(resolve({"provider": name})).chain.members[0]

@@ -6,12 +6,12 @@ from pathlib import Path
 import anyio
 
 from sandlease.contract import Catalog
+from sandlease.core.chains.chain import Chain, nobody_served
+from sandlease.core.chains.registry import Bound
+from sandlease.core.chains.screening import refusal
 from sandlease.core.context import Core
-from sandlease.core.lifecycle import storage as making
 from sandlease.core.lifecycle import teardown
-from sandlease.core.providers.chain import Chain, nobody_served
-from sandlease.core.providers.registry import Bound
-from sandlease.core.providers.screening import refusal
+from sandlease.core.storage import making
 from sandlease.errors import SandleaseError
 from sandlease.ledger import pools, storage
 from sandlease.ledger.rows import PoolRow, StorageKind

@@ -4,18 +4,19 @@ import asyncio
 import contextlib
 import logging
 import os
+import time
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, Protocol
 
 import anyio
 
-from sandlease.core.providers.chain import Chain, resolve_chain
-from sandlease.core.providers.registry import Bound, Registry
+from sandlease.core.chains.chain import Chain, resolve_chain
+from sandlease.core.chains.registry import Bound, Registry
 from sandlease.errors import SandleaseError
 from sandlease.host.processes import identify
 from sandlease.ledger.database import Ledger
-from sandlease.ledger.rows import Resource
+from sandlease.ledger.rows import Kind, Resource
 
 log = logging.getLogger("sandlease")
 
@@ -85,6 +86,19 @@ class Core:
             return Chain((bound,)), bound
 
         return await anyio.to_thread.run_sync(reach)
+
+    def intent(self, bound: Bound, kind: Kind, key: str, parent: str, seconds: float) -> Resource:
+        """The record of something about to be asked for, held by this process meanwhile."""
+        return Resource(
+            key=key,
+            kind=kind,
+            parent=parent,
+            binding=bound.stored,
+            scope=bound.scope,
+            settling_time=bound.provider.settling_time,
+            holder=self.me,
+            held_until=time.time() + seconds,
+        )
 
     def in_background(self, work: Coroutine[Any, Any, None]) -> None:
         """Run work that outlives the call that began it."""

@@ -5,14 +5,14 @@ import contextlib
 import anyio
 from msgspec import Struct
 
+from sandlease.core.chains.chain import Chain
+from sandlease.core.chains.registry import Bound, Broken, as_ours, broken_plugins
+from sandlease.core.chains.screening import refusal
 from sandlease.core.context import Core
 from sandlease.core.guest import commands
-from sandlease.core.lifecycle import storage
 from sandlease.core.lifecycle.creation import create
 from sandlease.core.lifecycle.leases import Terms
-from sandlease.core.providers.chain import Chain
-from sandlease.core.providers.registry import Bound, Broken, as_ours, broken_plugins
-from sandlease.core.providers.screening import refusal
+from sandlease.core.storage import attachments
 from sandlease.errors import SandleaseError, Unsupported
 from sandlease.ledger import resources, sandboxes
 from sandlease.model.records import Check, NetworkRefusal
@@ -34,7 +34,7 @@ async def dry_run(core: Core, chain: Chain, spec: Spec) -> list[Verdict]:
         error = await refusal(member, spec)
         if error is None and isinstance(member, Bound):
             try:
-                await core.ledger.read(storage.needed_by, member, spec)
+                await core.ledger.read(attachments.needed_by, member, spec)
             except Unsupported as elsewhere:
                 error = elsewhere
         if error:

@@ -12,11 +12,11 @@ import msgspec
 
 from sandlease.errors import LedgerError
 from sandlease.host.forks import before_fork, no_fork
+from sandlease.host.worker import worker
 from sandlease.ledger import ballast
 from sandlease.ledger.identity import identify
 from sandlease.ledger.schema import MIGRATIONS
 from sandlease.ledger.table import Db
-from sandlease.ledger.worker import run_in_turn
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -66,7 +66,7 @@ class Ledger:
         self, query: Callable[Concatenate[Db, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """For the record of something new, which a full disk refuses: the ballast isn't for it."""
-        return await run_in_turn(
+        return await worker("ledger").run_in_turn(
             lambda: self._transact("BEGIN IMMEDIATE", lambda db: query(db, *args, **kwargs), False)
         )
 
@@ -82,7 +82,7 @@ class Ledger:
         await self._run("", checkpoint)
 
     async def _run(self, begin: str, query: Callable[[Db], T]) -> T:
-        return await run_in_turn(lambda: self._transact(begin, query))
+        return await worker("ledger").run_in_turn(lambda: self._transact(begin, query))
 
     def _transact(self, begin: str, query: Callable[[Db], T], use_ballast: bool = True) -> T:
         with no_fork:

@@ -10,6 +10,7 @@ from sandlease.model.records import DriveRule, EndReason, Status
 from sandlease.model.spec import Port, Spec
 
 StorageKind = Literal["snapshot", "drive"]
+Kind = Literal["sandbox"] | StorageKind
 
 
 class Binding(Struct, frozen=True):
@@ -84,7 +85,7 @@ class Resource(Struct, frozen=True, kw_only=True):
     """Something that may exist at a provider. The row goes only when it is confirmed absent."""
 
     key: str
-    kind: Literal["sandbox"] | StorageKind
+    kind: Kind
     parent: str
     binding: Binding
     scope: str

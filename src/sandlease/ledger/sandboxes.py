@@ -17,6 +17,7 @@ from sandlease.ledger.rows import (
     PRESENCE,
     RESOURCES,
     SANDBOXES,
+    STORAGE,
     Lease,
     Private,
     Resource,
@@ -81,7 +82,7 @@ def find(db: Db, name_or_id: str) -> Record | None:
     row = SANDBOXES.first(db, "id = ?", name_or_id) or SANDBOXES.first(
         db, "name = ? ORDER BY status = 'deleted', created_at DESC", name_or_id
     )
-    return row and record_of(db, row)
+    return record_of(db, row) if row else None
 
 
 def get(db: Db, name_or_id: str) -> Record:
@@ -154,8 +155,10 @@ def finish(db: Db, sandbox_id: str) -> None:
 
 
 def disown_all(db: Db) -> None:
-    """In a copied home, forget the sandboxes and pools: they are still the original's."""
-    RESOURCES.delete(db, "kind = 'sandbox'")
+    """In a copied home, forget whatever a warden would delete: it is still the original's."""
+    leased = "hidden OR status <> 'ready'"
+    RESOURCES.delete(db, f"kind = 'sandbox' OR key IN (SELECT id FROM storage WHERE {leased})")
+    STORAGE.delete(db, leased)
     for pool in POOLS.all(db):
         db.execute("DELETE FROM uses WHERE user_id = ?", (pool.id,))
     POOLS.delete(db, "TRUE")

@@ -9,9 +9,9 @@ import anyio
 import msgspec
 from anyio.abc import TaskGroup
 
+from sandlease.core.chains.chain import Chain
+from sandlease.core.chains.registry import Broken
 from sandlease.core.guarding.launch import Answer, Ask
-from sandlease.core.providers.chain import Chain
-from sandlease.core.providers.registry import Broken
 from sandlease.errors import SandleaseError
 from sandlease.warden.publisher import Publisher
 

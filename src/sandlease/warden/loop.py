@@ -11,14 +11,15 @@ from pathlib import Path
 
 import anyio
 
+from sandlease.core.chains.chain import Chain
+from sandlease.core.chains.registry import Bound, pick
 from sandlease.core.context import Core, log
 from sandlease.core.guarding import decisions
 from sandlease.core.guarding.launch import listen, warden_file
 from sandlease.core.guarding.reconcile import Jobs, Reconciler, Work, doom_orphans
 from sandlease.core.guarding.survey import Survey, beat, take_survey
-from sandlease.core.lifecycle import claims, health
-from sandlease.core.providers.chain import Chain
-from sandlease.core.providers.registry import Bound, pick
+from sandlease.core.lifecycle import health
+from sandlease.core.pools import refills
 from sandlease.errors import LedgerError
 from sandlease.host.processes import wait_for_exit
 from sandlease.ledger import sandboxes
@@ -128,7 +129,7 @@ class Warden:
             any(decisions.shortfall(survey, pool) for pool in ours)
             and self._core.ledger.is_in_place()
         ):
-            reserve = partial(claims.reserve_members, core=self._core, chain=self._chain)
+            reserve = partial(refills.reserve_members, core=self._core, chain=self._chain)
             for pool, row in await self._core.ledger.write_new(reserve):
                 self._jobs.start(row.id, partial(self._refill, pool, row))
 
@@ -151,7 +152,7 @@ class Warden:
         await anyio.sleep(1)
 
     async def _refill(self, pool: PoolRow, row: SandboxRow) -> None:
-        await claims.make_member(self._core, self._chain, pool, row)
+        await refills.make_member(self._core, self._chain, pool, row)
         self._clients.announce_refill()
 
     async def _keep_house(self) -> None:

@@ -6,10 +6,10 @@ from functools import partial
 
 import anyio
 
+from sandlease.core.chains.registry import Bound, pick
 from sandlease.core.context import Core
 from sandlease.core.guarding.survey import Survey, take_survey
 from sandlease.core.guest.ports import Listener
-from sandlease.core.providers.registry import Bound, pick
 from sandlease.errors import SandleaseError
 from sandlease.ledger import sandboxes
 from sandlease.ledger.rows import Resource

@@ -3,12 +3,12 @@
 import anyio
 from msgspec import Struct
 
+from sandlease.core.chains.registry import Bound, as_ours, pick
 from sandlease.core.context import Core
 from sandlease.core.guarding import decisions
 from sandlease.core.guarding.reconcile import Jobs, Reconciler, doom_orphans
 from sandlease.core.guarding.survey import Survey, take_survey
-from sandlease.core.lifecycle.claims import chain_of
-from sandlease.core.providers.registry import Bound, as_ours, pick
+from sandlease.core.pools.claims import chain_of
 from sandlease.errors import Unsupported
 from sandlease.ledger import history, sandboxes
 from sandlease.ledger.rows import SCOPES, Resource

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from sandlease.core.chains.chain import Chain
 from sandlease.core.guarding.survey import Survey
-from sandlease.core.providers.chain import Chain
 from sandlease.host.processes import ProcessId, space_of
 from sandlease.ledger.pools import role
 from sandlease.ledger.rows import Lease, PoolRow, Presence, Resource

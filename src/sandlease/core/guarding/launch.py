@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from sandlease.core.providers.chain import Chain
+from sandlease.core.chains.chain import Chain
 from sandlease.host.forks import no_fork
 from sandlease.host.sockets import socket_address
 from sandlease.ledger.rows import Binding

@@ -9,12 +9,12 @@ import time
 import anyio
 import msgspec
 
+from sandlease.core.chains.chain import Chain
+from sandlease.core.chains.registry import Bound
 from sandlease.core.context import Core, log
 from sandlease.core.guarding import decisions, launch
 from sandlease.core.guarding.launch import Answer, Ask
 from sandlease.core.guarding.survey import take_survey
-from sandlease.core.providers.chain import Chain
-from sandlease.core.providers.registry import Bound
 from sandlease.errors import InUse, SandleaseError, WardenUnavailable
 
 _PATIENCE = 60.0

@@ -7,11 +7,11 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
+from sandlease.core.chains.registry import Bound, pick
 from sandlease.core.context import Core, log
 from sandlease.core.guarding import decisions
 from sandlease.core.guarding.survey import Survey, take_survey
 from sandlease.core.lifecycle import leases, teardown
-from sandlease.core.providers.registry import Bound, pick
 from sandlease.ledger import pools, resources, sandboxes, storage
 from sandlease.ledger.rows import LEASES, PRESENCE, Resource
 from sandlease.ledger.table import Db

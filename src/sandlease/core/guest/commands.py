@@ -11,8 +11,8 @@ import anyio
 from msgspec import structs
 
 from sandlease.contract import Capability, Command, Exit, Output, Process, Terminal
+from sandlease.core.chains.registry import as_ours
 from sandlease.core.guest.connection import Connection
-from sandlease.core.providers.registry import as_ours
 from sandlease.errors import (
     CommandTimeout,
     InvalidArgument,

@@ -11,11 +11,11 @@ import anyio
 from msgspec import structs
 
 from sandlease.contract import Capability, Fault, Ref
-from sandlease.core.context import Core, protect
+from sandlease.core.chains.chain import Chain
+from sandlease.core.chains.registry import Bound, as_ours
+from sandlease.core.context import Core
 from sandlease.core.lifecycle import health, teardown
-from sandlease.core.lifecycle.leases import Terms, holding, keep_deadline
-from sandlease.core.providers.chain import Chain
-from sandlease.core.providers.registry import Bound, as_ours
+from sandlease.core.lifecycle.leases import holding
 from sandlease.errors import (
     InvalidArgument,
     NotReady,
@@ -24,7 +24,6 @@ from sandlease.errors import (
     SandboxPaused,
     SandleaseError,
 )
-from sandlease.host.processes import ProcessId, pid_of
 from sandlease.ledger import history, sandboxes
 from sandlease.ledger.rows import LEASES, PRESENCE, Presence
 from sandlease.ledger.sandboxes import Record
@@ -147,50 +146,21 @@ class Connection:
         await self.core.ledger.write(history.add, self.id, faults)
         await self.reload()
 
-    async def begin(self, terms: Terms, **changes: object) -> None:
-        """The last step of a create: from here on the terms hold."""
-        changes |= {"status": "running", "idle_timeout": terms.idle_timeout}
-        if terms.owner == self.record.row.owner:
-            await self._change(**changes)
-        else:
-            await self.hand_over(terms.owner, **changes)
+    async def change(self, **changes: object) -> None:
+        """Update the record of a sandbox that must still be usable, and tell the warden."""
 
-    async def take_over(self, terms: Terms) -> None:
-        """The last step of a claim. It proves that the member is alive."""
-        if self.provider.watches_owner:
-            async with self.diagnosed():
-                await self.provider.set_owner(self.ref, self.core.pid)
-        else:
-            await self.require_unharmed(self.record.row.instance)
-        if terms.ttl or terms.idle_timeout or terms.owner != self.core.me:
-            await self.begin(terms, expires_at=terms.ttl and time.time() + terms.ttl)
-        await self.guard.start()
+        def change(db: Db) -> Record | None:
+            health.end_if_lease_is_over(db, self.id)
+            usable = "status IN ('creating', 'running', 'paused')"
+            return sandboxes.change(db, self.id, usable, active_at=time.time(), **changes)
 
-    async def hand_over(self, owner: ProcessId | None, **changes: object) -> None:
-        """A provider that watches owners watches nobody while the ledger changes, so that the old
-        owner's death can't end the new one's sandbox. The warden covers that moment."""
-        await protect(self.guard, self.bound)
-        watched = None
-        await self._watch_owner(None)
-        await self._change(owner=owner, **changes)
-        # Until the two agree, since another process may be adopting it too.
-        while self.provider.watches_owner and watched != self.record.row.owner:
-            await self._watch_owner(watched := self.record.row.owner)
+        changed = await self.core.ledger.write(change)
+        if changed is None:
+            self.guard.nudge()
             await self.reload()
-        await self._keep_deadline()
-
-    async def renew(self, ttl: float) -> None:
-        await self._change(expires_at=time.time() + ttl)
-        await self._keep_deadline()
-
-    async def keep(self, ttl: float, failure: BaseException) -> None:
-        """Let a failed run outlive its owner for a while, unless it has been handed over."""
-        await self.reload()
-        if self.record.row.owner != self.core.me:
-            return
-        finish = {"status": "running"} if self.record.row.status == "creating" else {}
-        await self.hand_over(None, expires_at=time.time() + ttl, idle_timeout=None, **finish)
-        failure.add_note(f"The sandbox is kept for {ttl:g} s: sandlease shell {self.id}")
+            raise health.gone(self.record)
+        self.record = changed
+        await self.guard.start()
 
     async def set_paused(self, paused: bool) -> None:
         self.bound.require(Capability.PAUSE)
@@ -200,7 +170,7 @@ class Connection:
                     await (self.provider.pause if paused else self.provider.resume)(self.ref)
                     status = "paused" if paused else "running"
                     await self.core.ledger.write(sandboxes.change, self.id, status=status)
-        await self._change()
+        await self.change()
 
     async def set_network(self, network: Network) -> None:
         if network != "none":
@@ -210,7 +180,7 @@ class Connection:
         async with self.in_use(Capability.SET_NETWORK, True), holding(self.core, self.id):
             with anyio.CancelScope(shield=True):
                 await self.provider.set_network(self.ref, network)
-                await self._change(spec=structs.replace(self.record.row.spec, network=network))
+                await self.change(spec=structs.replace(self.record.row.spec, network=network))
 
     async def disconnect(self) -> None:
         while self.on_disconnect:
@@ -229,32 +199,6 @@ class Connection:
             raise
         finally:
             await self.disconnect()
-
-    async def _change(self, **changes: object) -> None:
-        def change(db: Db) -> Record | None:
-            health.end_if_lease_is_over(db, self.id)
-            usable = "status IN ('creating', 'running', 'paused')"
-            return sandboxes.change(db, self.id, usable, active_at=time.time(), **changes)
-
-        changed = await self.core.ledger.write(change)
-        if changed is None:
-            self.guard.nudge()
-            await self.reload()
-            raise health.gone(self.record)
-        self.record = changed
-        await self.guard.start()
-
-    async def _watch_owner(self, owner: ProcessId | None) -> None:
-        if self.provider.watches_owner:
-            async with self.diagnosed():
-                with contextlib.suppress(ProcessLookupError):  # the warden will see that too
-                    await self.provider.set_owner(self.ref, pid_of(owner) if owner else None)
-
-    async def _keep_deadline(self) -> None:
-        if self.provider.rolling_deadline:
-            async with self.diagnosed():
-                await keep_deadline(self.core, self.bound, self.id)
-            await self.reload()
 
     def _admit(self, db: Db, paused_too: bool, presence: Presence | None) -> None:
         lease = sandboxes.lease(db, self.id)

@@ -8,16 +8,16 @@ import anyio
 from msgspec import structs
 
 from sandlease.contract import Created, Provider, Request
+from sandlease.core.chains.registry import Bound, Broken, as_ours
+from sandlease.core.chains.screening import screen, screen_created
 from sandlease.core.context import Core, Guard, protect
 from sandlease.core.guarding.decisions import deadline_goal
-from sandlease.core.lifecycle import health, storage
+from sandlease.core.lifecycle import health
 from sandlease.core.lifecycle.leases import Terms
 from sandlease.core.lifecycle.teardown import discard
-from sandlease.core.providers.registry import Bound, Broken, as_ours
-from sandlease.core.providers.screening import screen, screen_created
+from sandlease.core.storage import attachments
 from sandlease.errors import ProviderUnavailable, SnapshotNotFound
-from sandlease.ledger import listing, resources, sandboxes
-from sandlease.ledger import storage as stored
+from sandlease.ledger import listing, resources, sandboxes, storage
 from sandlease.ledger.rows import Resource, SandboxRow
 from sandlease.ledger.sandboxes import Record
 from sandlease.ledger.table import Db
@@ -59,7 +59,7 @@ class Attempt:
 
         timeout = provider.create_timeout + (self.claim.timeout if self.claim else 0)
         key = f"sl-{self.row.id.removeprefix('sb-')}-{number}"
-        requested = storage.request(self.core, bound, key, None, self.row.id, timeout + 5)
+        requested = self.core.intent(bound, "sandbox", key, self.row.id, timeout + 5)
         request = await self.core.ledger.write(self._record_intent, bound, requested, spec)
         created = None
         try:
@@ -94,7 +94,7 @@ class Attempt:
         if spec.snapshot:
             # A snapshot's name can be deleted and used again.
             image_id += await self._made_at(bound, spec.snapshot)
-        return storage.cached_setup_name(bound, image_id, spec)
+        return attachments.cached_setup_name(bound, image_id, spec)
 
     async def _is_cached(self, bound: Bound, name: str) -> bool:
         with contextlib.suppress(SnapshotNotFound):
@@ -104,15 +104,15 @@ class Attempt:
     async def _made_at(self, bound: Bound, snapshot: str) -> str:
         if catalog := bound.provider.catalog:
             return str((await catalog.get_snapshot(snapshot)).created_at)
-        row, _ = await self.core.ledger.read(stored.get, "snapshot", snapshot)
+        row, _ = await self.core.ledger.read(storage.get, "snapshot", snapshot)
         return str(row.created_at)
 
     def _record_intent(self, db: Db, bound: Bound, requested: Resource, spec: Spec) -> Request:
         lease = sandboxes.lease(db, self.row.id)
         if lease is None or lease.has_ended:
             raise health.gone(sandboxes.get(db, self.row.id))
-        spec = storage.attach(db, bound, self.row.id, spec)
-        snapshot, drives = storage.attached(db, bound, self.row.id)
+        spec = attachments.attach(db, bound, self.row.id, spec)
+        snapshot, drives = attachments.attached(db, bound, self.row.id)
         resources.request(db, requested)
         return Request(
             ref=bound.ref(requested),

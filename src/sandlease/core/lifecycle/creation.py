@@ -2,21 +2,23 @@
 
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import TypeVar
 
 import anyio
 
 from sandlease.contract import Fault
+from sandlease.core.chains.chain import Chain, nobody_served
+from sandlease.core.chains.registry import Bound, as_ours
 from sandlease.core.context import Core, log
 from sandlease.core.guarding.reconcile import reap
 from sandlease.core.guest.commands import run_setup
 from sandlease.core.guest.connection import Connection
-from sandlease.core.lifecycle import teardown
+from sandlease.core.lifecycle import teardown, tenure
 from sandlease.core.lifecycle.attempt import Attempt, Served
 from sandlease.core.lifecycle.leases import Terms
-from sandlease.core.lifecycle.snapshots import take_snapshot
-from sandlease.core.providers.chain import Chain, nobody_served
-from sandlease.core.providers.registry import Bound, as_ours
+from sandlease.core.storage.snapshots import take_snapshot
 from sandlease.errors import (
     NameTaken,
     ProviderUnavailable,
@@ -28,6 +30,8 @@ from sandlease.ledger import history, resources, sandboxes
 from sandlease.ledger.rows import SandboxRow, Scope
 from sandlease.ledger.table import Db
 from sandlease.model.spec import Claim, Spec
+
+T = TypeVar("T")
 
 COOL_DOWN = 30.0
 
@@ -44,11 +48,7 @@ async def create(
     row = sandboxes.draft(spec, core.me, name)
     if chain.usable:
         await core.guard(chain).ensure()
-    try:
-        await core.ledger.write_new(sandboxes.add, row)
-    except NameTaken:
-        await _free_name(core, name or "")
-        await core.ledger.write_new(sandboxes.add, row)
+    await under_name(core, name, partial(core.ledger.write_new, sandboxes.add, row))
     return await provision(core, chain, row, terms, claim)
 
 
@@ -73,14 +73,26 @@ async def provision(
             kept = error
             await core.ledger.write(history.add, row.id, [Fault(error.code, str(error))])
             try:
-                await connection.keep(terms.keep_on_failure, error)
+                await tenure.keep(connection, terms.keep_on_failure, error)
             except SandleaseError:
                 raise error from None
         else:
-            await connection.begin(terms)
+            await tenure.begin(connection, terms)
     if kept:
         raise kept
     return connection
+
+
+async def under_name(core: Core, name: str | None, write: Callable[[], Awaitable[T]]) -> T:
+    """Take a name, also from a sandbox whose lease is over and that no warden has swept yet."""
+    with contextlib.suppress(NameTaken):
+        return await write()
+    await reap(core, judge_unseen=False)
+    bearer = await core.ledger.read(sandboxes.get, name or "")
+    if bearer.row.has_ended:
+        with anyio.move_on_after(10), contextlib.suppress(SandleaseError):
+            await teardown.purge(core, bearer.row.id, [])
+    return await write()
 
 
 @contextlib.asynccontextmanager
@@ -133,12 +145,3 @@ async def _set_up(connection: Connection, served: Served) -> None:
     if served.cache_as:
         with contextlib.suppress(NameTaken):  # an identical create got there first
             await take_snapshot(connection, served.cache_as, {})
-
-
-async def _free_name(core: Core, name: str) -> None:
-    """Its bearer's lease may be over with no warden having swept it yet."""
-    await reap(core, judge_unseen=False)
-    bearer = await core.ledger.read(sandboxes.get, name)
-    if bearer.row.has_ended:
-        with anyio.move_on_after(10), contextlib.suppress(SandleaseError):
-            await teardown.purge(core, bearer.row.id, [])

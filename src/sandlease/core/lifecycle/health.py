@@ -3,11 +3,11 @@
 import time
 
 from sandlease.contract import Capability, Fault, Request, State
+from sandlease.core.chains.registry import Bound, as_ours
 from sandlease.core.context import Core
 from sandlease.core.guarding import decisions
 from sandlease.core.lifecycle.leases import holding
-from sandlease.core.lifecycle.storage import attached
-from sandlease.core.providers.registry import Bound, as_ours
+from sandlease.core.storage.attachments import attached
 from sandlease.errors import ProviderUnavailable, SandboxGone
 from sandlease.host.processes import is_alive, pid_of
 from sandlease.ledger import history, sandboxes

@@ -1,4 +1,4 @@
-"""Changes who holds a sandbox and for how long, and keeps its provider in step."""
+"""A lease's terms, the hold on its sandbox, and the provider's own deadline."""
 
 import contextlib
 import time
@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import anyio
 
 from sandlease.contract import Fault
+from sandlease.core.chains.registry import Bound, as_ours
 from sandlease.core.context import Core
 from sandlease.core.guarding import decisions
-from sandlease.core.providers.registry import Bound, as_ours
 from sandlease.errors import InvalidArgument, ProviderUnavailable, SandboxGone
 from sandlease.host.processes import ProcessId, identify
 from sandlease.ledger import history, resources, sandboxes

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Awaitable, Sequence
 import anyio
 
 from sandlease.contract import Created, Fault, Provider, Ref
+from sandlease.core.chains.registry import Bound, as_ours, pick
 from sandlease.core.context import Core, Guard, log
-from sandlease.core.providers.registry import Bound, as_ours, pick
 from sandlease.errors import (
     CleanupFailed,
     CleanupWarning,

@@ -7,6 +7,7 @@ from sandlease.api.files import AsyncFiles
 from sandlease.api.sandbox import AsyncSandbox
 from sandlease.contract import Capability
 from sandlease.core.guest.connection import Connection
+from sandlease.core.lifecycle import tenure
 from sandlease.model.network import parse_network
 from sandlease.model.options import parse_user
 from sandlease.model.units import Duration, parse_optional_duration
@@ -63,9 +64,9 @@ class Box(AsyncSandbox):
     async def renew(self, ttl: Duration | None) -> None:
         """None asks for the longest that the policy allows."""
         if granted := self._policy.ttl(parse_optional_duration(ttl, "ttl")):
-            await self.connection.renew(granted)
+            await tenure.renew(self.connection, granted)
         else:
-            await self.connection.hand_over(None, expires_at=None)
+            await tenure.hand_over(self.connection, None, expires_at=None)
 
     async def set_network(self, network: str | Sequence[str]) -> None:
         self._policy.require_network(parse_network(network))

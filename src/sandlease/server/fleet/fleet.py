@@ -11,10 +11,10 @@ import anyio
 
 from sandlease.api.pool import AsyncPool
 from sandlease.api.resolve import resolve
+from sandlease.core.chains.chain import Chain, nobody_served
+from sandlease.core.chains.registry import Broken, as_ours
+from sandlease.core.chains.screening import screen
 from sandlease.core.context import Core, log
-from sandlease.core.providers.chain import Chain, nobody_served
-from sandlease.core.providers.registry import Broken, as_ours
-from sandlease.core.providers.screening import screen
 from sandlease.errors import CredentialsRejected, InvalidSettings, Throttled
 from sandlease.ledger.rows import LEASES
 from sandlease.model.image import Image

@@ -11,7 +11,7 @@ import anyio
 
 from sandlease.api.storage import AsyncDrive, AsyncSnapshot
 from sandlease.core.guest.commands import CHUNK
-from sandlease.core.lifecycle import snapshots
+from sandlease.core.storage import snapshots
 from sandlease.errors import (
     DriveNotFound,
     InvalidArgument,

@@ -1,87 +1,19 @@
-"""Makes snapshots and drives, and decides which of them a sandbox may use."""
+"""Decides which snapshots and drives a sandbox may use, and pins them while it does."""
 
 import hashlib
-import time
-from collections.abc import Awaitable, Callable, Sequence
 from pathlib import PurePosixPath
 
-import anyio
 import msgspec
 from msgspec import structs
 
 from sandlease.contract import Ref
-from sandlease.core.context import Core, Guard, protect
-from sandlease.core.lifecycle.teardown import discard
-from sandlease.core.providers.registry import Bound, as_ours
-from sandlease.errors import AccessDenied, ProviderUnavailable, Unsupported
+from sandlease.core.chains.registry import Bound
+from sandlease.errors import AccessDenied, Unsupported
 from sandlease.ledger import storage
-from sandlease.ledger.rows import RESOURCES, STORAGE, Resource, StorageKind, StorageRow
-from sandlease.ledger.table import Db, new_id
+from sandlease.ledger.rows import RESOURCES, STORAGE, StorageKind, StorageRow
+from sandlease.ledger.table import Db
 from sandlease.model.records import DriveRule
 from sandlease.model.spec import DriveMount, Spec
-
-# A snapshot of a large sandbox is slow, and a maker that dies frees its hold at once anyway.
-_TIME_TO_MAKE = 6 * 3600
-
-
-async def make(
-    core: Core,
-    guard: Guard,
-    bound: Bound,
-    kind: StorageKind,
-    name: str | None,
-    spec: Spec,
-    ask: Callable[[Ref], Awaitable[str | None]],
-    rules: Sequence[DriveRule] = (),
-) -> StorageRow:
-    """Record it, ask the provider, and leave it whole or absent. Without a name it is hidden."""
-    key, now = new_id(f"sl-{kind}"), time.time()
-    row = StorageRow(
-        id=key,
-        kind=kind,
-        name=name or key,
-        hidden=name is None,
-        owner=core.me,
-        provider=bound.name,
-        spec=spec,
-        rules=list(rules),
-        created_at=now,
-    )
-    requested = request(core, bound, key, kind, parent=key, seconds=_TIME_TO_MAKE)
-    await guard.ensure()
-    await core.ledger.write_new(storage.add, row, requested)
-    try:
-        await protect(guard, bound)
-        try:
-            native = await ask(bound.ref(requested))
-        except Exception as error:
-            raise as_ours(error) from error.__cause__
-        if not await core.ledger.write(storage.ready, row, requested, native):
-            raise ProviderUnavailable(f"the {kind} was swept away while it was being made")
-    except BaseException as error:
-        with anyio.CancelScope(shield=True):
-            await core.ledger.write(storage.end, key)
-        await discard(core, bound, requested, error)
-        raise
-    finally:
-        guard.nudge()
-    return row
-
-
-def request(
-    core: Core, bound: Bound, key: str, kind: StorageKind | None, parent: str, seconds: float
-) -> Resource:
-    """The record of something about to be asked for, held by this process meanwhile."""
-    return Resource(
-        key=key,
-        kind=kind or "sandbox",
-        parent=parent,
-        binding=bound.stored,
-        scope=bound.scope,
-        settling_time=bound.provider.settling_time,
-        holder=core.me,
-        held_until=time.time() + seconds,
-    )
 
 
 def needed_by(db: Db, bound: Bound, spec: Spec) -> list[StorageRow]:

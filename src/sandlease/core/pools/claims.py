@@ -1,20 +1,20 @@
-"""Claims a pool's members, and makes new ones."""
+"""Claims a pool's members, in the order that the claimers came."""
 
 import time
+from functools import partial
 
 import anyio
 
+from sandlease.core.chains.chain import Chain, nobody_served
+from sandlease.core.chains.registry import Broken, pick
 from sandlease.core.context import Core
-from sandlease.core.guarding import decisions
-from sandlease.core.guarding.survey import take_survey
 from sandlease.core.guest.connection import Connection
-from sandlease.core.lifecycle.creation import create, destroyed_on_failure, provision
+from sandlease.core.lifecycle import tenure
+from sandlease.core.lifecycle.creation import create, destroyed_on_failure, under_name
 from sandlease.core.lifecycle.leases import Terms
-from sandlease.core.providers.chain import Chain, nobody_served
-from sandlease.core.providers.registry import Broken, as_ours, pick
 from sandlease.errors import ClaimTimeout, SandboxGone
-from sandlease.ledger import pools, sandboxes
-from sandlease.ledger.rows import PRESENCE, PoolRow, Presence, SandboxRow
+from sandlease.ledger import pools
+from sandlease.ledger.rows import PRESENCE, PoolRow, Presence
 from sandlease.ledger.sandboxes import Record
 from sandlease.ledger.table import Db, new_id
 from sandlease.model.spec import Claim, Spec
@@ -51,7 +51,7 @@ async def claim(core: Core, chain: Chain, wanted: Claim, terms: Terms) -> Connec
                 known = pick(chain.usable, record.resource)
                 reached = (chain, known) if known else await core.reach(record.resource)
                 connection = Connection(core, *reached, record)
-                await connection.take_over(terms)
+                await tenure.take_over(connection, terms)
                 return connection
         except SandboxGone:
             # It died while it waited. Our place in line is kept.
@@ -61,10 +61,11 @@ async def claim(core: Core, chain: Chain, wanted: Claim, terms: Terms) -> Connec
 
 async def _wait_for_member(core: Core, chain: Chain, wanted: Claim, place: Presence) -> Record:
     guard, in_line = core.guard(chain), False
+    take = partial(core.ledger.write, pools.take, wanted, place)
     try:
         while True:
             refilled = guard.refilled()
-            if record := await core.ledger.write(pools.take, wanted, place):
+            if record := await under_name(core, wanted.name, take):
                 in_line = False
                 return record
             if not in_line:
@@ -88,25 +89,3 @@ def _timed_out(db: Db, wanted: Claim) -> ClaimTimeout:
         f"the pool {info.name!r} had no member to give within {wanted.timeout:g} s "
         f"({info.claimed} claimed, {info.starting} starting, {info.deleting} deleting): {why}"
     )
-
-
-def reserve_members(db: Db, core: Core, chain: Chain) -> list[tuple[PoolRow, SandboxRow]]:
-    """Record the members that this chain's pools lack. The write lock keeps wardens in step."""
-    survey = take_survey(db)
-    return [
-        (pool, pools.reserve_member(db, pool, core.me))
-        for pool in survey.pools
-        if decisions.is_refilled_by(pool, chain)
-        for _ in range(decisions.shortfall(survey, pool))
-    ]
-
-
-async def make_member(core: Core, chain: Chain, pool: PoolRow, row: SandboxRow) -> None:
-    try:
-        await (await provision(core, chain, row, Terms(owner=None))).disconnect()
-    except Exception as error:
-        ended = await core.ledger.read(sandboxes.get, row.id)
-        if ended.row.end_reason != "retired":
-            await core.ledger.write(pools.note_refill, pool, str(as_ours(error)))
-    else:
-        await core.ledger.write(pools.note_refill, pool, None)

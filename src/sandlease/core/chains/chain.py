@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sandlease.contract import Catalog, Provider
-from sandlease.core.providers.registry import Bound, Broken, Registry
-from sandlease.core.providers.settings import load_settings
+from sandlease.core.chains.registry import Bound, Broken, Registry
+from sandlease.core.chains.settings import load_settings
 from sandlease.errors import InvalidArgument, NoProviderAvailable, SandleaseError
 from sandlease.host.processes import own_space
 from sandlease.ledger.rows import Binding

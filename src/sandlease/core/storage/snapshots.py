@@ -2,7 +2,7 @@
 
 from sandlease.contract import Capability, Ref
 from sandlease.core.guest.connection import Connection
-from sandlease.core.lifecycle import storage
+from sandlease.core.storage import making
 from sandlease.ledger.rows import StorageRow
 from sandlease.ledger.storage import describe_snapshot
 from sandlease.model.records import SnapshotInfo
@@ -25,4 +25,4 @@ async def save(source: Connection, name: str | None, labels: dict[str, str]) -> 
         async with source.in_use(paused_too=True):
             return await source.provider.snapshot(source.ref, snapshot)
 
-    return await storage.make(source.core, source.guard, source.bound, "snapshot", name, spec, ask)
+    return await making.make(source.core, source.guard, source.bound, "snapshot", name, spec, ask)

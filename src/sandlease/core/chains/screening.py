@@ -3,7 +3,7 @@
 from typing import get_args
 
 from sandlease.contract import Accepts, Capability, Created, Provider
-from sandlease.core.providers.registry import Bound, Broken, as_ours
+from sandlease.core.chains.registry import Bound, Broken, as_ours
 from sandlease.errors import ImageRefused, SandleaseError, Unsupported
 from sandlease.model.image import Image
 from sandlease.model.spec import Isolation, Spec

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from sandlease.contract import Capability, Provider, Ref
-from sandlease.core.providers.settings import Settings, load_settings
+from sandlease.core.chains.settings import Settings, load_settings
 from sandlease.errors import (
     InvalidArgument,
     InvalidSettings,

@@ -3,13 +3,13 @@
 import anyio
 from msgspec import structs
 
+from sandlease.core.chains.chain import Chain
+from sandlease.core.chains.registry import as_ours
 from sandlease.core.guest.connection import Connection
-from sandlease.core.lifecycle import snapshots
 from sandlease.core.lifecycle.creation import create
 from sandlease.core.lifecycle.leases import Terms
 from sandlease.core.lifecycle.teardown import keeping_the_cause
-from sandlease.core.providers.chain import Chain
-from sandlease.core.providers.registry import as_ours
+from sandlease.core.storage import snapshots
 from sandlease.ledger import storage
 
 _AT_ONCE = 8

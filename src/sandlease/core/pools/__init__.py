@@ -1,0 +1,1 @@
+"""Claims the members of pools, and makes new ones."""
