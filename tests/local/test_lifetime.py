@@ -143,7 +143,9 @@ async def test_a_destroy_wins_over_a_create_in_flight(provider, home):
         await asyncio.gather(creating, return_exceptions=True)
         assert not folders(home)
     await other.aclose()
-    wait_until(lambda: len(server.children()) <= 1, "the end of all but the spare")
+    await provider.aclose()
+    family = [server, *server.children()]
+    wait_until(lambda: all(map(has_ended, family)), "every process's end")
 
 
 @pytest.mark.anyio

@@ -9,6 +9,9 @@ FOR_EVERYBODY = (
     "test_isolation.py",
     "test_snapshots.py",
     "test_lifetime.py::test_a_destroy_removes_the_deepest_and_most_locked_tree",
+    "test_spares.py::test_a_spare_becomes_one_sandbox_with_nothing_of_anothers",
+    "test_spares.py::test_creates_go_on_after_every_waiting_process_is_killed",
+    "test_formats.py",
 )
 # An ordinary user has no cgroup here, nor sight of init, and a kill is the same for everybody.
 LEFT_TO_ROOT = "memory_limit or cpu_limit or no_descriptor_open or whole_or_absent"

@@ -38,10 +38,9 @@ class Channel:
         return channel
 
     def _connect(self, folder: str) -> bool:
-        # Through a descriptor, so that the address fits however deep the home is.
         opened = os.open(folder, os.O_PATH)
         try:
-            self._socket.connect(f"/proc/self/fd/{opened}/{layout.CONTROL}")
+            self._socket.connect(layout.control_address(opened))
         except BlockingIOError:
             return False
         finally:
@@ -140,6 +139,13 @@ _ERRORS: dict[str, type[errors.SandleaseError]] = {
 async def ask_init(folder: str, request: Message, fds: Sequence[int] = ()) -> Message:
     with await Channel.to_init(folder) as channel:
         return await channel.ask(request, fds)
+
+
+async def tell_init(folder: str, request: Message, fds: Sequence[int] = ()) -> None:
+    """Queue a request ahead of all later ones, and wait for no reply."""
+    with await Channel.to_init(folder) as channel:
+        if not await channel.send(request, fds):
+            raise gone()
 
 
 def gone() -> errors.SandboxGone:

@@ -22,6 +22,8 @@ class Folders:
 
     def __init__(self, home: Path) -> None:
         self.top = str(home / "local")
+        self.snapshots = f"{self.top}/snapshots"
+        self.spares = f"{self.top}/spares"
 
     def ledger(self, ledger: str) -> str:
         return f"{self.top}/sandboxes/{ledger}"
@@ -32,7 +34,7 @@ class Folders:
     # Not by ledger: these hold only files, so a copy of the home may use its copies of them.
 
     def snapshot(self, key: str) -> str:
-        return f"{self.top}/snapshots/{key}"
+        return f"{self.snapshots}/{key}"
 
     def drive(self, key: str) -> str:
         return f"{self.top}/drives/{key}"
@@ -60,9 +62,9 @@ class Planner:
         """Changes with the Python in use and with the system's release."""
 
     def plan(self, request: Request, image: StoredImage | None, layers: list[Path]) -> Message:
+        """It doesn't name the sandbox, so equal plans make sandboxes that are alike."""
         spec = request.spec
         skeleton = self._skeletons[image is None]
-        mounts = [_mount("system", path, path, read_only=True) for path in skeleton.binds]
         chosen = [_mount("shared", m.source, m.target, m.read_only) for m in spec.mounts]
         for each in spec.drives:
             source = self._folders.drive(request.drives[each.drive].key)
@@ -70,13 +72,12 @@ class Planner:
         for target in (PurePosixPath(mount["target"]) for mount in chosen):
             if target.parts[1:2] in _RESERVED and not target.is_relative_to("/dev/shm"):
                 raise Unsupported(f"nothing can be mounted at {target}: choose another place")
-        mounts += sorted(chosen, key=lambda mount: len(PurePosixPath(mount["target"]).parts))
+        mounts = sorted(chosen, key=lambda mount: len(PurePosixPath(mount["target"]).parts))
 
         writes_to_host = any(not mount.read_only for mount in spec.mounts)
         return {
-            "op": "boot",
-            "again": False,
-            "folder": self._folders.sandbox(request.ref),
+            "spares": self._folders.spares,
+            "snapshots": self._folders.snapshots,
             "snapshot": request.snapshot and self._folders.snapshot(request.snapshot.key),
             "skeleton": self._described[image is None],
             "image_layers": list(map(str, layers)),
@@ -85,7 +86,7 @@ class Planner:
             "cpus": spec.cpus,
             "pids": spec.pids,
             "guest": {
-                "targets": [mount["target"] for mount in mounts],
+                "targets": skeleton.binds + [mount["target"] for mount in mounts],
                 "workdir": spec.workdir or (image and image.workdir) or DEFAULT_WORKDIR,
                 "user": spec.user,
                 "image_user": image and image.user,

@@ -28,21 +28,21 @@ from sandlease.contract import (
     Spec,
     State,
 )
-from sandlease.errors import ProviderUnavailable, SnapshotNotFound, Unsupported
+from sandlease.errors import ProviderUnavailable, SandleaseError, SnapshotNotFound, Unsupported
 from sandlease.images import IdMap, ImageStore, StoredImage
 from sandlease.model.image import Image
 from sandlease.model.records import Metrics, NetworkRefusal
 from sandlease.network import HOST_VARIABLES, Proxies, check_upstream
 from sandlease.network.messages import CONTROL_SOCKET
 from sandlease.providers.local import process, state
-from sandlease.providers.local.channel import Message, ask_init
+from sandlease.providers.local.channel import Message, ask_init, tell_init
 from sandlease.providers.local.files import LocalFiles
 from sandlease.providers.local.forkserver import ForkServer
 from sandlease.providers.local.network import attach_proxy, change_network, dial
 from sandlease.providers.local.obstacles import require_linux
 from sandlease.providers.local.plans import Folders, Planner
 from sandlease.providers.local.runtime import layout, linux
-from sandlease.providers.local.runtime.server import cgroups
+from sandlease.providers.local.runtime.server import cgroups, jobs
 from sandlease.providers.local.runtime.wire import Refusal
 
 
@@ -123,12 +123,11 @@ class LocalProvider(Provider):
         elif request.spec.image:
             image, layers = await self._unpacked(request.spec.image, ids)
         plan = planner.plan(request, image, layers)
-        await self._boot(plan, request)
+        await self._boot(plan, request, again=False)
         if image:
+            pin = Path(self._folders.sandbox(request.ref), layout.IMAGE)
             try:
-                await to_thread.run_sync(
-                    self._images.pin, image, Path(plan["folder"], layout.IMAGE)
-                )
+                await to_thread.run_sync(self._images.pin, image, pin)
             except OSError as error:
                 raise ProviderUnavailable(f"the image can't be pinned: {error}") from None
         return Created(workdir=plan["guest"]["workdir"], command=image.command if image else ())
@@ -138,16 +137,21 @@ class LocalProvider(Provider):
         folder = self._folders.sandbox(request.ref)
         image, layers = await self._pinned(folder, ids)
         await self._proxies.stop(Path(folder))
-        plan = planner.plan(request, image, layers) | {"again": True}
-        await self._boot(plan, request)
+        await self._boot(planner.plan(request, image, layers), request, again=True)
 
-    async def _boot(self, plan: Message, request: Request) -> None:
+    async def _boot(self, plan: Message, request: Request, again: bool) -> None:
+        folder = self._folders.sandbox(request.ref)
+        boot = {"op": "boot", "folder": folder, "plan": plan, "again": again}
         with _pidfd_of(request.owner_pid) as owner:
-            await self._server.ask(plan, owner)
+            await self._server.ask(boot, owner)
         if request.spec.network != "none":
-            await attach_proxy(self._proxies, plan["folder"], request.spec.network)
+            await attach_proxy(self._proxies, folder, request.spec.network)
 
     async def find(self, ledger: str) -> list[Ref]:
+        # A spare belongs to no ledger, so every search for orphans clears away the abandoned ones.
+        if await to_thread.run_sync(jobs.abandoned, self._folders.spares):
+            with contextlib.suppress(SandleaseError):
+                await self._server.ask({"op": "sweep", "folder": self._folders.spares})
         try:
             keys = await to_thread.run_sync(os.listdir, self._folders.ledger(ledger))
         except FileNotFoundError:
@@ -172,8 +176,11 @@ class LocalProvider(Provider):
             await self._server.ask({"op": op, "folder": folder})
 
     async def set_owner(self, ref: Ref, pid: int | None) -> None:
+        # Only a live init listens, and it reads this before it acts on its old owner's death. An
+        # init of the first release doesn't, so the letting go of an owner waits for its reply.
+        send = ask_init if pid is None else tell_init
         with _pidfd_of(pid) as owner:
-            await ask_init(self._folders.sandbox(ref), {"op": "owner"}, owner)
+            await send(self._folders.sandbox(ref), {"op": "owner"}, owner)
 
     async def start(self, ref: Ref, command: Command) -> Process:
         return await process.start(self._folders.sandbox(ref), command)

@@ -61,7 +61,8 @@ class Skeleton:
         entries = list(self._entries.values())
         text = json.dumps([os.geteuid(), entries]).encode()
         name = f"skeleton-{zlib.crc32(text):08x}{zlib.adler32(text):08x}"
-        return {"path": str(cache / name), "entries": entries}
+        # As text, since every plan carries the entries and hardly any boot needs them.
+        return {"path": str(cache / name), "entries": json.dumps(entries), "binds": self.binds}
 
     def _add(self, path: str, **details: object) -> None:
         for parent in map(str, reversed(PurePosixPath(path).parents[:-1])):

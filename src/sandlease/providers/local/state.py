@@ -67,7 +67,7 @@ def _without_init(folder: str) -> State | None:
 def _is_listening(folder: int) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
-        refused = probe.connect_ex(f"/proc/self/fd/{folder}/{layout.CONTROL}")
+        refused = probe.connect_ex(layout.control_address(folder))
     return refused not in (errno.ECONNREFUSED, errno.ENOENT)
 
 

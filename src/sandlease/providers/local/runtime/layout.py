@@ -19,6 +19,7 @@ ROOTS_FIRST_ID = 0x70000000
 
 CONTROL = "control"
 """The socket that init listens on. A destroy begins by removing it."""
+BACKLOG = 4096
 RECORD = "record.json"
 """A sandbox's init, cgroups and snapshot layers. For a snapshot, its layers: written last."""
 FILES = "files"
@@ -26,6 +27,11 @@ FILES = "files"
 WORK = "work"
 IMAGE = "image"
 """The pin that keeps its image in the store."""
+
+
+def control_address(folder: int) -> str:
+    """Through a descriptor, so that it fits however deep the home is."""
+    return f"/proc/self/fd/{folder}/{CONTROL}"
 
 
 def read(folder: str) -> Message | None:

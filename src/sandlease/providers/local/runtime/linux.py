@@ -3,7 +3,7 @@
 import ctypes
 import os
 
-CLONE_NEWTIME = 0x80
+_CLONE_PARENT = 0x8000
 CLONE_NEWNS = 0x20000
 CLONE_NEWCGROUP = 0x2000000
 CLONE_NEWUTS = 0x4000000
@@ -27,9 +27,8 @@ _PR_SET_NO_NEW_PRIVS = 38
 _OPEN_TREE, _MOVE_MOUNT, _CLONE3, _CLOSE_RANGE, _MOUNT_SETATTR = 428, 429, 435, 436, 442
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
-_SIGCHLD = 17
 
-# PyDLL keeps the interpreter's lock, which `clone` relies on.
+# PyDLL keeps the interpreter's lock, which `clone_sibling` relies on.
 _libc = ctypes.PyDLL(None, use_errno=True)
 _unlocked_libc = ctypes.CDLL(None, use_errno=True)
 
@@ -47,9 +46,9 @@ def _words(*values: int) -> bytes:
     return bytes((ctypes.c_uint64 * len(values))(*values))
 
 
-def clone(flags: int) -> int:
-    """Fork into new namespaces. Only for a process with one thread."""
-    arguments = _words(flags, 0, 0, 0, _SIGCHLD, 0, 0, 0)
+def clone_sibling(flags: int) -> int:
+    """Fork into new namespaces, as a child of our parent. Only for a process with one thread."""
+    arguments = _words(flags | _CLONE_PARENT, 0, 0, 0, 0, 0, 0, 0)
     return _call("syscall", "creating a user namespace", _CLONE3, arguments, len(arguments))
 
 

@@ -15,8 +15,10 @@ import struct
 
 TYPE_CHECKING = False  # importing `typing` would slow every start
 if TYPE_CHECKING:
-    from collections.abc import Generator, Sequence
+    from collections.abc import Callable, Generator, Sequence
     from typing import Any
+
+    from .loop import Task
 
     Message = dict[str, Any]
 
@@ -48,6 +50,10 @@ def failure(error: Exception) -> Message:
 def encode(message: Message) -> bytes:
     body = json.dumps(message).encode()
     return HEADER.pack(JSON, len(body)) + body
+
+
+def adopt(descriptor: int) -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor)
 
 
 def send_some(connection: socket.socket, data: bytes | memoryview, fds: Sequence[int]) -> int:
@@ -106,15 +112,31 @@ def wait_for(connection: socket.socket, fds: list[int]) -> Message | None:
     raise AssertionError("a blocking socket never yields")
 
 
+def answer(
+    client: socket.socket, dispatch: Callable[[socket.socket, Message, list[int]], Task]
+) -> Task:
+    """Serve a connection's one request. What `dispatch` raises is the reply."""
+    fds: list[int] = []
+    client.setblocking(False)
+    try:
+        if request := (yield from receive(client, fds)):
+            yield from dispatch(client, request, fds)
+    except Exception as error:
+        send(client, failure(error))
+    finally:
+        close_all(fds)
+        client.close()
+
+
 def has_hung_up(connection: socket.socket) -> bool:
-    return _poll(connection.fileno(), select.POLLHUP)
+    return has_event(connection.fileno(), select.POLLHUP)
 
 
 def is_readable(descriptor: int) -> bool:
-    return _poll(descriptor, select.POLLIN)
+    return has_event(descriptor, select.POLLIN)
 
 
-def _poll(descriptor: int, event: int) -> bool:
+def has_event(descriptor: int, event: int) -> bool:
     poller = select.poll()
     poller.register(descriptor, event)
     return bool(poller.poll(0))

@@ -1,9 +1,8 @@
-"""From a fork of the server to an init that is shut in with its sandbox."""
+"""From a fork of the template to an init that is shut in with its sandbox."""
 
 from __future__ import annotations
 
 import fcntl
-import gc
 import os
 import resource
 import signal
@@ -13,7 +12,6 @@ import sys
 
 from .. import linux, wire
 from . import rootfs, users
-from .faults import Faults
 from .init import Init
 
 TYPE_CHECKING = False
@@ -31,26 +29,31 @@ _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
 def main(server: socket.socket, id_count: int, processes: int) -> NoReturn:
-    listening = server
+    """The server speaks three times: the ids are mapped, here is the plan, and start."""
     try:
-        gc.freeze()  # so that none of the server's garbage closes a number that is ours by then
         linux.close_all_but(server.fileno())
-        if wire.wait_for(server, []) is not None:  # the ids are mapped
-            _isolate(processes)
+        mapped, _ = _hear(server)
+        _isolate(processes)
+        if mapped["report"]:
             wire.send(server, {})
-            received: list[int] = []
-            if plan := wire.wait_for(server, received):
-                server.close()
-                fds = {name: [received.pop(0) for _ in range(n)] for name, n in plan["fds"].items()}
-                listening, listener = (socket.socket(fileno=each) for each in fds["sockets"])
-                init = _settle(plan, fds, id_count)
-                wire.send(listening, {})
-                listening.close()
-                init.serve(listener)
+        init = _furnish(*_hear(server), id_count)
+        wire.send(server, {})
+        _, fds = _hear(server)
+        server.close()
+        linux.set_name("sandlease-init")
+        init.serve(fds["joins"], fds["oom"], fds["owner"])
     except Exception as error:
-        wire.send(listening, wire.failure(error))
+        wire.send(server, wire.failure(error))
     finally:
         os._exit(0)
+
+
+def _hear(server: socket.socket) -> tuple[wire.Message, dict[str, list[int]]]:
+    fds: list[int] = []
+    message = wire.wait_for(server, fds)
+    if message is None:
+        os._exit(0)
+    return message, {name: [fds.pop(0) for _ in range(n)] for name, n in message["fds"].items()}
 
 
 def _isolate(processes: int) -> None:
@@ -58,7 +61,6 @@ def _isolate(processes: int) -> None:
     os.setsid()
     os.setresgid(0, 0, 0)
     os.setresuid(0, 0, 0)
-    linux.set_name("sandlease-spare")
     linux.unshare(_NAMESPACES)
     socket.sethostname("sandbox")
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
@@ -68,15 +70,11 @@ def _isolate(processes: int) -> None:
             raise OSError(error.errno, error.strerror, "raising the loopback interface") from None
     rootfs.stage()
     users.bound_capabilities()
-    _, most = resource.getrlimit(resource.RLIMIT_NPROC)
-    if most != resource.RLIM_INFINITY:
-        processes = min(processes, most)
     resource.setrlimit(resource.RLIMIT_NPROC, (processes, processes))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
 
-def _settle(plan: wire.Message, fds: dict[str, list[int]], id_count: int) -> Init:
-    linux.set_name("sandlease-init")
+def _furnish(plan: wire.Message, fds: dict[str, list[int]], id_count: int) -> Init:
     linux.prctl(linux.PR_SET_DUMPABLE, 0)
     # Whatever a later import found would be the guest's.
     sys.meta_path.clear()
@@ -87,5 +85,4 @@ def _settle(plan: wire.Message, fds: dict[str, list[int]], id_count: int) -> Ini
     rootfs.make_workdir(plan["workdir"], accounts.find(plan["user"]))
     for program in plan["seccomp"]:
         linux.load_seccomp(bytes.fromhex(program))
-    faults = Faults(fds["oom"], plan["memory"])
-    return Init(plan["env"], plan["network_env"], accounts, fds["joins"], faults, fds["owner"])
+    return Init(wire.adopt(*fds["listener"]), plan, accounts)

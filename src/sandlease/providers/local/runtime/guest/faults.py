@@ -13,13 +13,12 @@ _FULL_BELOW = 1 << 20
 
 
 class Faults:
-    def __init__(self, oom_counter: list[int], memory: int | None) -> None:
+    def __init__(self, memory: int | None) -> None:
         self.history: list[wire.Message] = []
         self.watchers: set[socket.socket] = set()
-        self.limits_memory = bool(oom_counter)
+        self.oom_counter: list[int] = []
         self.kills = 0
         self._blamed_kills = 0
-        self._oom_counter = oom_counter
         self._memory = memory or 0
         self._last_kill: wire.Message = {}
         self._full_disk: wire.Message | None = None
@@ -35,7 +34,7 @@ class Faults:
         self.look_at_disk()
 
     def look_at_memory(self) -> None:
-        for counter in self._oom_counter:
+        for counter in self.oom_counter:
             words = os.pread(counter, 4096, 0).split()
             kills = int(words[words.index(b"oom_kill") + 1])
             if kills > self.kills:

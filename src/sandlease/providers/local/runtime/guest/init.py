@@ -8,44 +8,39 @@ import os
 import signal
 import socket
 
-from .. import linux, wire
+from .. import layout, linux, wire
 from ..loop import Loop
 from . import commands, files, processes
+from .faults import Faults
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..loop import Task
-    from .faults import Faults
     from .users import Accounts
 
 _PAUSE = "pause"
 
 
 class Init:
-    def __init__(
-        self,
-        env: dict[str, str],
-        network_env: dict[str, str],
-        accounts: Accounts,
-        joins: list[int],
-        faults: Faults,
-        owner: list[int],
-    ) -> None:
-        self._env = env
-        self._network_env = network_env
+    def __init__(self, listener: socket.socket, plan: wire.Message, accounts: Accounts) -> None:
+        self._listener = listener
+        self._env: dict[str, str] = plan["env"]
+        self._network_env: dict[str, str] = plan["network_env"]
         self._accounts = accounts
-        self._joins = joins
-        self._faults = faults
+        self._joins: list[int] = []
+        self._faults = Faults(plan["memory"])
         self._following_owner: Task | None = None
         self._running: dict[int, commands.Command] = {}
         self._freezer = processes.Freezer()
         self._loop = Loop()
-        self._set_owner(owner)
-
-    def serve(self, listener: socket.socket) -> None:
         self._loop.start(self._reap())
-        self._loop.start(self._accept(listener))
-        if self._faults.limits_memory:
+        self._loop.start(self._accept())
+
+    def serve(self, joins: list[int], oom_counter: list[int], owner: list[int]) -> None:
+        self._joins = joins
+        self._set_owner(owner)
+        if oom_counter:
+            self._faults.oom_counter = oom_counter
             self._loop.start(self._watch_memory())
         self._loop.run()
 
@@ -53,6 +48,11 @@ class Init:
         def exit_after(owner: int) -> Task:
             try:
                 yield owner
+                # Word of a new owner, which its sender doesn't wait for us to read, may be queued.
+                for _ in range(layout.BACKLOG):
+                    if not wire.is_readable(self._listener.fileno()):
+                        break
+                    yield 0.0
                 os._exit(0)
             finally:
                 os.close(owner)
@@ -92,28 +92,16 @@ class Init:
             yield 2.0
             self._faults.look_at_memory()
 
-    def _accept(self, listener: socket.socket) -> Task:
-        listener.setblocking(False)
+    def _accept(self) -> Task:
+        self._listener.setblocking(False)
         while True:
-            yield listener.fileno()
+            yield self._listener.fileno()
             try:
-                client, _ = listener.accept()
+                client, _ = self._listener.accept()
             except OSError:
                 yield 0.01
             else:
-                self._loop.start(self._answer(client))
-
-    def _answer(self, client: socket.socket) -> Task:
-        fds: list[int] = []
-        client.setblocking(False)
-        try:
-            if request := (yield from wire.receive(client, fds)):
-                yield from self._dispatch(client, request, fds)
-        except Exception as error:
-            wire.send(client, wire.failure(error))
-        finally:
-            wire.close_all(fds)
-            client.close()
+                self._loop.start(wire.answer(client, self._dispatch))
 
     def _dispatch(self, client: socket.socket, request: wire.Message, fds: list[int]) -> Task:
         reply: wire.Message = {}

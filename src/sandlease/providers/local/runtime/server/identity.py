@@ -31,7 +31,7 @@ class Ids:
         if self.root:
             return self.base + layout.ID_COUNT + int.from_bytes(os.urandom(3))
         self._sandboxes += 1
-        return 1 + self._sandboxes % (self.count - 1)
+        return 1 + self._sandboxes % max(self.count - 1, 1)
 
     def write_maps(self, pid: int) -> None:
         # A row can't span two rows of the parent's map.

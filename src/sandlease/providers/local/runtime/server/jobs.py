@@ -55,3 +55,26 @@ def try_lock(folder: int) -> bool:
         fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return True
     return False
+
+
+def children(path: str) -> list[str]:
+    try:
+        return [f"{path}/{name}" for name in os.listdir(path)]
+    except FileNotFoundError:
+        return []
+
+
+def abandoned(parent: str) -> list[str]:
+    """The folders in `parent` whose lock nobody holds."""
+    return list(filter(is_unlocked, children(parent)))
+
+
+def is_unlocked(path: str) -> bool:
+    try:
+        folder = os.open(path, os.O_DIRECTORY)
+    except FileNotFoundError:
+        return False
+    try:
+        return try_lock(folder)
+    finally:
+        os.close(folder)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import resource
 import signal
@@ -11,10 +10,9 @@ import sys
 
 from .. import linux, wire
 from ..loop import Loop
-from . import drives, snapshots, trees
+from . import drives, sandboxes, snapshots, spares, trees
 from .jobs import in_background
 from .nursery import Nursery
-from .sandboxes import Sandboxes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,12 +32,14 @@ def serve(ids: Ids) -> None:
     for descriptor in range(3):
         os.dup2(null, descriptor)
     os.close(null)
-    # Collections would touch, and so copy, the pages that all sandboxes share.
-    gc.freeze()
 
-    nursery = Nursery(ids)
-    if problem := nursery.prove():
-        os.write(complaints, problem.encode())
+    loop = Loop()
+    try:
+        nursery = Nursery(ids)
+        loop.start(nursery.prove())
+        loop.run()
+    except (OSError, wire.Refusal) as error:
+        os.write(complaints, wire.failure(error)["message"].encode())
         os._exit(1)
     caller: list[int] = []
     wire.receive_some(requests, 1, caller)
@@ -71,8 +71,9 @@ class Server:
         self._caller = caller
         self._requests = requests
         self._ids = ids
-        self._sandboxes = Sandboxes(ids, nursery)
         self._loop = Loop()
+        self._spares = spares.Spares(self._loop, ids, nursery)
+        self._booter = sandboxes.Booter(ids, nursery, self._spares)
         self._was_busy = True
 
     def run(self) -> None:
@@ -91,9 +92,10 @@ class Server:
                 break
             self._was_busy = True
             for descriptor in fds:
-                self._loop.start(self._answer(socket.socket(fileno=descriptor)))
+                self._loop.start(wire.answer(wire.adopt(descriptor), self._dispatch))
         for ending in endings:
             self._loop.cancel(ending)
+        self._spares.close()
 
     def _hang_up_after_caller(self) -> Task:
         # The socket alone won't tell, since a fork of the caller may hold it open.
@@ -107,18 +109,6 @@ class Server:
             yield _IDLE_SECONDS
         self._requests.shutdown(socket.SHUT_RD)
 
-    def _answer(self, client: socket.socket) -> Task:
-        fds: list[int] = []
-        client.setblocking(False)
-        try:
-            if request := (yield from wire.receive(client, fds)):
-                yield from self._dispatch(client, request, fds)
-        except Exception as error:
-            wire.send(client, wire.failure(error))
-        finally:
-            wire.close_all(fds)
-            client.close()
-
     def _dispatch(self, client: socket.socket, request: wire.Message, fds: list[int]) -> Task:
         def check_wanted() -> None:
             # Called once a folder exists. A clean-up that starts later will find it, and one
@@ -129,9 +119,9 @@ class Server:
         folder = request["folder"]
         match request["op"]:
             case "boot":
-                yield from self._sandboxes.boot(client, request, fds, check_wanted)
+                yield from self._booter.boot(client, request, fds, check_wanted)
             case "destroy":
-                yield from self._sandboxes.destroy(client, folder)
+                yield from sandboxes.destroy(client, folder)
             case "snapshot":
                 yield from snapshots.take(client, folder, request["sandbox"], check_wanted)
             case "delete_snapshot":
@@ -141,5 +131,7 @@ class Server:
                 wire.send(client, {})
             case "remove":
                 in_background(client, lambda: trees.remove(folder))
+            case "sweep":
+                in_background(client, lambda: spares.sweep(folder))
             case "measure":
                 in_background(client, lambda: {"bytes": trees.measure(folder)})

@@ -3,43 +3,82 @@
 from __future__ import annotations
 
 import errno
+import json
 import os
+import select
 
 from .. import layout, linux, wire
-from . import drives, snapshots, trees
+from . import drives, trees
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .identity import Ids
 
+    Sources = dict[str, tuple[int, int]]
+    """The device and inode that each path led to. A mount keeps its inode from being reused."""
 
-def open_layers(plan: wire.Message, layers: list[str], ids: Ids, opened: list[int]) -> None:
-    """The sandbox's own folder, then the overlay's lower folders from the top down."""
+_HARMLESS = linux.NO_SETUID | linux.NO_DEVICES
+
+
+def open_system(
+    folder: str, plan: wire.Message, layers: list[str], ids: Ids, fds: dict[str, list[int]]
+) -> Sources:
+    """Open the sandbox's folder, the overlay's lower ones from the top down, and host tools."""
     skeleton = plan["skeleton"]
     if not os.path.exists(skeleton["path"]):
-        _build(skeleton["path"], skeleton["entries"], ids)
-    store = snapshots.store_beside(plan["folder"])
-    saved = [f"{store}/{key}/{layout.FILES}" for key in layers]
-    for path in (plan["folder"], *saved, skeleton["path"], *plan["image_layers"]):
-        opened.append(_copy(os.open(path, os.O_PATH), 0))
+        _build(skeleton["path"], json.loads(skeleton["entries"]), ids)
+    saved = [f"{plan['snapshots']}/{key}/{layout.FILES}" for key in layers]
+    lowers = [*saved, skeleton["path"], *plan["image_layers"]]
+    for path in (folder, *lowers):
+        fds["layers"].append(_copy(os.open(path, os.O_PATH), 0))
+    for path in skeleton["binds"]:
+        try:
+            fds["mounts"].append(_copy(os.open(path, os.O_PATH), _HARMLESS | linux.READ_ONLY))
+        except OSError as error:
+            raise _refusal(path, error) from None
+    opened = map(_identity, fds["layers"][1:] + fds["mounts"])
+    return dict(zip(lowers + skeleton["binds"], opened, strict=True))
 
 
-def open_mounts(plan: wire.Message, ids: Ids, init: int, opened: list[int]) -> None:
+def open_chosen(plan: wire.Message, ids: Ids, init: int, opened: list[int]) -> None:
+    """Open the folders and drives that the caller asked for."""
     for mount in plan["mounts"]:
-        attributes = linux.NO_SETUID | linux.NO_DEVICES | linux.READ_ONLY * mount["read_only"]
+        attributes = _HARMLESS | linux.READ_ONLY * mount["read_only"]
         try:
             if mount["kind"] == "drive":
                 source = drives.open_folder(mount["source"], mount["subpath"], ids)
                 opened.append(_copy(source, attributes))
-            elif mount["kind"] == "shared" and ids.root:
+            elif ids.root:
                 opened.append(_copy_with_owners(mount, attributes, init))
             else:
                 opened.append(_copy(os.open(mount["source"], os.O_PATH), attributes))
         except OSError as error:
-            raise wire.Refusal(
-                "InvalidArgument" if error.errno == errno.ENOENT else "Unsupported",
-                f"{mount['source']} can't be mounted: {error.strerror}",
-            ) from None
+            raise _refusal(mount["source"], error) from None
+
+
+def differ(sources: Sources) -> bool:
+    return any(_identity(path) != identity for path, identity in sources.items())
+
+
+class Table:
+    """The host's mounts, of which a copied tree holds those that were there at the time."""
+
+    def __init__(self) -> None:
+        self._file = os.open("/proc/self/mountinfo", os.O_RDONLY)
+
+    def has_changed(self) -> bool:
+        """Since this was last asked."""
+        return wire.has_event(self._file, select.POLLPRI)
+
+
+def _identity(file: str | int) -> tuple[int, int]:
+    status = os.stat(file)
+    return status.st_dev, status.st_ino
+
+
+def _refusal(source: str, error: OSError) -> wire.Refusal:
+    kind = "InvalidArgument" if error.errno == errno.ENOENT else "Unsupported"
+    return wire.Refusal(kind, f"{source} can't be mounted: {error.strerror}")
 
 
 def _copy(source: int, attributes: int, map_ids_as: int | None = None) -> int:

@@ -2,101 +2,87 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import resource
-import socket
 
 from .. import linux, wire
-from ..guest import boot
+from .template import Template
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import socket
+    from collections.abc import Generator
+
+    from ..loop import Task
     from .identity import Ids
 
 DEFAULT_PIDS = 2048
 
 
 class Blank:
-    """An init that waits for its plan. It exits if the channel closes first."""
+    """An init that waits to be told more. It exits if the channel closes before it is started."""
 
-    def __init__(self, ids: Ids, pids: int) -> None:
+    def __init__(self, channel: socket.socket, pids: int) -> None:
+        self.channel = channel
         self.pids = pids
-        self.channel, theirs = socket.socketpair()
-        with theirs:
-            self.pid = _clone(ids, pids + 1)
-            if self.pid == 0:
-                boot.main(theirs, ids.count, pids + 1)
-        try:
-            ids.write_maps(self.pid)
-        except OSError:
-            self.channel.close()
-            raise
-        wire.send(self.channel, {})
+        self.pid = 0
 
-    def become(self, plan: wire.Message, fds: dict[str, list[int]]) -> None:
+    def tell(self, message: wire.Message, fds: dict[str, list[int]]) -> None:
         together = [descriptor for group in fds.values() for descriptor in group]
         if len(together) > wire.MAX_DESCRIPTORS:
             raise wire.Refusal("Unsupported", "a sandbox takes at most 240 layers and mounts")
         counts = {name: len(group) for name, group in fds.items()}
-        if not wire.send(self.channel, {**plan, "fds": counts}, together):
-            reply = wire.wait_for(self.channel, []) or {}
-            raise OSError(reply.get("message", "its init died as it started"))
+        # If it has died, `hear` says why.
+        wire.send(self.channel, {**message, "fds": counts}, together)
+
+    def hear(self) -> Generator[int, None, wire.Message]:
+        yield self.channel.fileno()
+        reply = wire.wait_for(self.channel, [])
+        if reply is None:
+            raise OSError("its init died as it started")
+        if "error" in reply:
+            raise wire.Refusal(reply["error"], reply["message"])
+        return reply
 
 
 class Nursery:
     def __init__(self, ids: Ids) -> None:
         self._ids = ids
-        self._spare: Blank | None = None
+        self._template = Template(ids)
+        self._blank: Blank | None = None
+        self._is_refilling = False
 
-    def prove(self) -> str | None:
-        """Go through all that needs a privilege. Return what went wrong, if anything did."""
-        try:
-            self._spare = Blank(self._ids, DEFAULT_PIDS)
-            with open(os.devnull, "rb") as anything:
-                os.close(linux.copy_tree(anything.fileno(), linux.READ_ONLY))
-            reply = wire.wait_for(self._spare.channel, [])
-        except OSError as error:
-            reply = wire.failure(error)
-        return "the first sandbox's init died" if reply is None else reply.get("message")
+    def prove(self) -> Task:
+        """Go through all that needs a privilege, and raise what goes wrong."""
+        self._blank = yield from self._make(DEFAULT_PIDS, report=True)
+        with open(os.devnull, "rb") as anything:
+            os.close(linux.copy_tree(anything.fileno(), linux.READ_ONLY))
+        yield from self._blank.hear()
 
-    def take(self, pids: int | None) -> Blank:
-        spare, self._spare = self._spare, None
+    def take(self, pids: int | None) -> Generator[int, None, Blank]:
+        blank, self._blank = self._blank, None
         pids = pids or DEFAULT_PIDS
-        if spare and spare.pids == pids and not wire.has_hung_up(spare.channel):
-            return spare
-        if spare:
-            spare.channel.close()
-        return Blank(self._ids, pids)
+        if blank and blank.pids == pids and not wire.is_readable(blank.channel.fileno()):
+            return blank
+        if blank:
+            blank.channel.close()
+        return (yield from self._make(pids))
 
-    def refill(self, pids: int) -> None:
+    def refill(self, pids: int | None) -> Task:
+        if self._blank or self._is_refilling:
+            return
+        self._is_refilling = True
+        with contextlib.suppress(OSError, wire.Refusal):  # the next create will report it
+            self._blank = yield from self._make(pids or DEFAULT_PIDS)
+        self._is_refilling = False
+
+    def _make(self, pids: int, report: bool = False) -> Generator[int, None, Blank]:
+        blank = Blank(self._template.order(pids + 1), pids)
         try:
-            self._spare = self._spare or Blank(self._ids, pids)
-        except OSError:
-            self._spare = None  # the next create meets the same error, and reports it
-
-
-def _clone(ids: Ids, processes: int) -> int:
-    """Fork into a user namespace whose users have at most this many processes between them.
-
-    RLIMIT_NPROC counts each user apart, and a guest's root can become any of them. But a
-    namespace also keeps the limit that its owner had when making it, for all its users together.
-    """
-    flags = linux.CLONE_NEWUSER | linux.CLONE_NEWPID
-    if ids.count == 1:
-        return linux.clone(flags)
-    usual, most = resource.getrlimit(resource.RLIMIT_NPROC)
-    if most != resource.RLIM_INFINITY:
-        processes = min(processes, most)
-    owner = ids.next_namespace_owner()
-    os.setresuid(owner, owner, 0)
-    resource.setrlimit(resource.RLIMIT_NPROC, (processes, most))
-    if not ids.root:
-        linux.prctl(linux.PR_SET_DUMPABLE, 1)  # or the child's maps can't be written
-    pid = -1
-    try:
-        pid = linux.clone(flags)
-    finally:
-        if pid != 0:
-            resource.setrlimit(resource.RLIMIT_NPROC, (usual, most))
-            os.setresuid(0, 0, 0)
-    return pid
+            blank.pid = (yield from blank.hear())["pid"]
+            self._ids.write_maps(blank.pid)
+        except BaseException:
+            blank.channel.close()
+            raise
+        blank.tell({"report": report}, {})
+        return blank

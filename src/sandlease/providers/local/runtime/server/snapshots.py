@@ -59,7 +59,7 @@ def _save(path: str, sandbox: str, client: socket.socket) -> None:
     gone = wire.Refusal("SandboxGone", "the sandbox ended before its snapshot was taken")
     with socket.socket(socket.AF_UNIX) as init:
         try:
-            init.connect(f"/proc/self/fd/{os.open(sandbox, os.O_PATH)}/{layout.CONTROL}")
+            init.connect(layout.control_address(os.open(sandbox, os.O_PATH)))
         except (FileNotFoundError, ConnectionRefusedError):
             raise gone from None
         below = (layout.read(sandbox) or {}).get("layers", [])
@@ -109,10 +109,10 @@ def sweep(store: str) -> None:
     # One whose folder is locked is being taken. One that is empty is about to be locked.
     deleted = [
         path
-        for path in _children(store)
-        if _children(path) and _is_unlocked(path) and not layout.read(path)
+        for path in jobs.children(store)
+        if jobs.children(path) and jobs.is_unlocked(path) and not layout.read(path)
     ]
-    ledgers = _children(os.path.join(os.path.dirname(store), "sandboxes"))
+    ledgers = jobs.children(os.path.join(os.path.dirname(store), "sandboxes"))
     # Sandboxes first: a new snapshot has its record before its source can lose its own.
     needed = {key for ledger in ledgers for key in _layers_in(ledger)} | _layers_in(store)
     for path in deleted:
@@ -121,23 +121,5 @@ def sweep(store: str) -> None:
 
 
 def _layers_in(parent: str) -> set[str]:
-    records = filter(None, map(layout.read, _children(parent)))
+    records = filter(None, map(layout.read, jobs.children(parent)))
     return {key for record in records for key in record["layers"]}
-
-
-def _children(path: str) -> list[str]:
-    try:
-        return [f"{path}/{name}" for name in os.listdir(path)]
-    except FileNotFoundError:
-        return []
-
-
-def _is_unlocked(path: str) -> bool:
-    try:
-        folder = os.open(path, os.O_DIRECTORY)
-    except FileNotFoundError:
-        return False
-    try:
-        return jobs.try_lock(folder)
-    finally:
-        os.close(folder)

@@ -25,16 +25,24 @@ def remove(path: str) -> None:
         pass
 
 
-def remove_if_small(path: str) -> bool:
-    """Remove as much as is quick to remove, and say whether that was all."""
-    for count, entry in enumerate(_removing(path)):
-        if count > _SMALL_ENTRIES or entry.stat(follow_symlinks=False).st_size > _SMALL_BYTES:
+def remove_if_small(path: str, held: list[int]) -> bool:
+    """Remove as much as is quick to remove, and say whether that was all.
+
+    The emptied folders stay open in `held`, since freeing their blocks may wait for the disk.
+    """
+    for count, (parent, entry) in enumerate(_removing(path)):
+        if count > _SMALL_ENTRIES:
             return False
+        with contextlib.suppress(FileNotFoundError):
+            if entry.is_dir(follow_symlinks=False):
+                held.append(os.open(entry.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent))
+            elif entry.stat(follow_symlinks=False).st_size > _SMALL_BYTES:
+                return False
     return True
 
 
-def _removing(path: str) -> Iterator[os.DirEntry[str]]:
-    """Yield each entry, then remove it."""
+def _removing(path: str) -> Iterator[tuple[int, os.DirEntry[str]]]:
+    """Yield each entry with its folder, then remove it."""
     with contextlib.suppress(FileNotFoundError), _opened(path) as top:
         while True:
             yield from _emptying(top, top, 0)
@@ -45,11 +53,11 @@ def _removing(path: str) -> Iterator[os.DirEntry[str]]:
                     raise
 
 
-def _emptying(folder: int, top: int, depth: int) -> Iterator[os.DirEntry[str]]:
+def _emptying(folder: int, top: int, depth: int) -> Iterator[tuple[int, os.DirEntry[str]]]:
     with os.scandir(folder) as entries:
         for entry in entries:
             with contextlib.suppress(FileNotFoundError):
-                yield entry
+                yield folder, entry
                 if not entry.is_dir(follow_symlinks=False):
                     os.unlink(entry.name, dir_fd=folder)
                 elif depth == 32:

@@ -1,0 +1,128 @@
+"""The steps from an empty folder to a running init.
+
+A boot holds the folder's lock, and records its init before that init may do anything. So a destroy
+that has the lock knows every process and cgroup, wherever the boot was cut short.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+
+from .. import layout, wire
+from . import cgroups, inits, mounts, snapshots, trees
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Generator
+
+    from ..loop import Task
+    from .identity import Ids
+    from .nursery import Blank, Nursery
+
+
+class Boot:
+    _init: Blank
+
+    def __init__(self, path: str, folder: int, plan: wire.Message) -> None:
+        """`folder` is open and locked, and closes with this."""
+        self.path = path
+        self.folder = folder
+        self.plan = plan
+        self.record: wire.Message = {}
+        self.sources: mounts.Sources = {}
+        self.is_furnished = False
+        self._lock = [folder]
+        self._channels: list[socket.socket] = []
+
+    def furnish(self, ids: Ids, nursery: Nursery, groups: dict[str, str], again: bool) -> Task:
+        """Set an init to do all that the plan decides. It then waits for `start`."""
+        try:
+            layers = yield from self._clear(ids, again)
+            listener = _listen(self.folder)
+        except FileNotFoundError:
+            raise wire.Refusal("SandboxGone", "it was destroyed as it started") from None
+        fds: dict[str, list[int]] = {"listener": [listener], "layers": [], "mounts": []}
+        try:
+            self._init = yield from nursery.take(self.plan["pids"])
+            self._channels.append(self._init.channel)
+            self.record = inits.describe(self._init.pid, self.folder) | {"layers": layers}
+            self._write_record(groups)
+            if not again:
+                self._require_snapshot()
+            self.sources = mounts.open_system(self.path, self.plan, layers, ids, fds)
+            mounts.open_chosen(self.plan, ids, self._init.pid, fds["mounts"])
+            self._init.tell(self.plan["guest"], fds)
+        finally:
+            for opened in fds.values():
+                wire.close_all(opened)
+
+    def claim(self, groups: dict[str, str]) -> None:
+        """Do what had to wait until a spare's folder was a sandbox's."""
+        if groups:
+            self._write_record(groups)
+        self._require_snapshot()
+
+    def start(self, groups: dict[str, str], owner: list[int]) -> None:
+        """From here on the init needs no server, and a destroy may go ahead."""
+        joins: list[int] = []
+        oom: list[int] = []
+        try:
+            cgroups.make(groups, self.plan, joins, oom)
+            self._init.tell({}, {"joins": joins, "oom": oom, "owner": owner})
+        finally:
+            for opened in (joins, oom, self._lock):
+                wire.close_all(opened)
+
+    def until_furnished(self) -> Task:
+        if not self.is_furnished:
+            yield from self._init.hear()
+            self.is_furnished = True
+
+    def has_died(self) -> bool:
+        return wire.has_hung_up(self._init.channel)
+
+    def close(self) -> None:
+        wire.close_all(self._lock)
+        while self._channels:
+            self._channels.pop().close()
+
+    def _write_record(self, groups: dict[str, str]) -> None:
+        self.record["cgroups"] = sorted(set(groups.values()))
+        layout.write(self.path, self.record)
+
+    def _require_snapshot(self) -> None:
+        # From here on, the record in a sandbox's folder protects its layers.
+        if self.plan["snapshot"]:
+            snapshots.layers_of(self.plan["snapshot"])
+
+    def _clear(self, ids: Ids, again: bool) -> Generator[int | float, None, list[str]]:
+        """Ready the folder for an overlay, and return the snapshot layers that go under it."""
+        if again:
+            os.stat(layout.CONTROL, dir_fd=self.folder)
+            record = layout.read(self.path) or {"layers": []}
+            yield from inits.stop(record, self.folder)
+            trees.remove(f"{self.path}/{layout.WORK}")
+            if inits.is_ours(record, self.folder):
+                cgroups.remove(record["cgroups"])
+            layers: list[str] = record["layers"]
+        else:
+            layers = snapshots.layers_of(self.plan["snapshot"]) if self.plan["snapshot"] else []
+            os.mkdir(layout.FILES, dir_fd=self.folder)
+        os.mkdir(layout.WORK, dir_fd=self.folder)
+        if ids.root:
+            for name in (".", layout.WORK, *([] if again else [layout.FILES])):
+                os.chown(name, ids.base, ids.base, dir_fd=self.folder)
+        return layers
+
+
+def _listen(folder: int) -> int:
+    address = layout.control_address(folder)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(f"{address}.new")
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"{address}.new")
+        listener.listen(layout.BACKLOG)
+        os.rename(f"{address}.new", address)
+        return listener.detach()
