@@ -1,4 +1,4 @@
-"""Docker beside `local`, and our provider beside the bare Engine API.
+"""Our Docker provider beside the bare Engine API, and a local snapshot beside `docker commit`.
 
 Run `python benchmarks/docker.py` as root. It starts a dockerd in namespaces of its own.
 """
@@ -9,7 +9,8 @@ import sys
 import time
 from pathlib import Path
 
-from measure import medians, report, scratch_home
+import bare_docker
+from measure import medians, one_cycle, report, scratch_home
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -25,58 +26,27 @@ CHANGES = (
 )
 
 
-def our_cycle(**spec):
-    with Sandbox.ephemeral(**spec) as box:
-        box.run(["true"], check=True)
-
-
-def bare_start(api, image):
-    config = {"Image": image, "Cmd": ["sleep", "600"], "HostConfig": {"NetworkMode": "none"}}
-    container = api.post("/containers/create", json=config).raise_for_status().json()["Id"]
-    api.post(f"/containers/{container}/start").raise_for_status()
-    return container
-
-
-def bare_exec(api, container, *argv):
-    config = {"Cmd": argv, "AttachStdout": True, "AttachStderr": True}
-    made = api.post(f"/containers/{container}/exec", json=config).json()["Id"]
-    api.post(f"/exec/{made}/start", json={}).raise_for_status()
-    assert api.get(f"/exec/{made}/json").json()["ExitCode"] == 0
-
-
-def bare_remove(api, container):
-    api.delete(f"/containers/{container}?force=1").raise_for_status()
-
-
-def bare_cycle(api, image):
-    container = bare_start(api, image)
-    bare_exec(api, container, "true")
-    bare_remove(api, container)
-
-
-def cycles(engine, size, name, archive):
+def cycles(engine, size, name):
     provider = engine.provider()
     times = medians(
         15,
         warm_up=2,
-        bare=lambda: bare_cycle(engine.api, name),
-        local=lambda: our_cycle(provider="local", image=archive),
-        ours=lambda: our_cycle(provider=provider, image=name),
+        bare=lambda: bare_docker.cycle(engine.api, name),
+        ours=lambda: one_cycle(provider=provider, image=name),
     )
     what = f"create + true + destroy, {size}"
-    report(f"engine: {what}", times["bare"], "local", times["local"], "15x or more")
     report(f"docker: {what}", times["ours"], "bare Engine API", times["bare"], "1.25x")
 
 
 def command(engine):
-    container = bare_start(engine.api, BUSYBOX)
+    container = bare_docker.start(engine.api, BUSYBOX)
     with Sandbox.ephemeral(provider=engine.provider(), image=BUSYBOX) as box:
         times = medians(
             40,
             ours=lambda: box.run(["true"]),
-            bare=lambda: bare_exec(engine.api, container, "true"),
+            bare=lambda: bare_docker.run(engine.api, container, "true"),
         )
-    bare_remove(engine.api, container)
+    bare_docker.remove(engine.api, container)
     report('docker: run(["true"])', times["ours"], "bare Engine API", times["bare"])
 
 
@@ -97,9 +67,9 @@ def snapshots(engine, rounds=5):
     with contextlib.ExitStack() as stack:
         options = {"provider": "local", "image": busybox_archive(), "setup": CHANGES}
         boxes = [stack.enter_context(Sandbox.ephemeral(**options)) for _ in range(rounds + 1)]
-        containers = [bare_start(engine.api, BUSYBOX) for _ in boxes]
+        containers = [bare_docker.start(engine.api, BUSYBOX) for _ in boxes]
         for container in containers:
-            bare_exec(engine.api, container, "sh", "-c", CHANGES)
+            bare_docker.run(engine.api, container, "sh", "-c", CHANGES)
         numbers = itertools.count()
         times = medians(
             rounds,
@@ -118,13 +88,10 @@ def snapshots(engine, rounds=5):
 if __name__ == "__main__":
     with scratch_home(), running_dockerd() as dockerd:
         dockerd.load(debian_archive())
-        # These keep both wardens from leaving, and starting again, between slow rounds.
-        with (
-            Sandbox.ephemeral(provider="local"),
-            Sandbox.ephemeral(provider=dockerd.provider(), image=BUSYBOX),
-        ):
-            cycles(dockerd, "BusyBox", BUSYBOX, busybox_archive())
-            cycles(dockerd, "Debian", DEBIAN, debian_archive())
+        # This keeps the warden from leaving, and starting again, between slow rounds.
+        with Sandbox.ephemeral(provider=dockerd.provider(), image=BUSYBOX):
+            cycles(dockerd, "BusyBox", BUSYBOX)
+            cycles(dockerd, "Debian", DEBIAN)
         command(dockerd)
         killed_owner(dockerd)
         snapshots(dockerd)

@@ -1,52 +1,25 @@
 """The local provider through the public sync API, beside its baselines.
 
-Run `python benchmarks/local.py`, or name some of: cycle command cli memory bulk limits snapshot.
+Run `python benchmarks/local.py`, or name some of: command cli memory bulk limits snapshot.
 """
 
 import contextlib
 import os
 import resource
-import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import psutil
-from measure import medians, report, scratch_home
+from measure import medians, one_cycle, report, scratch_home
 
 from sandlease import NoProviderAvailable, Sandbox, Snapshot
 
-BWRAP = "bwrap --unshare-all --ro-bind / / --dev /dev --proc /proc true".split()  # noqa: SIM905
 DEPENDENCIES = (
     "import anyio.from_thread, anyio._backends._asyncio, click, msgspec, platformdirs, sqlite3"
 )
 GIB = 1 << 30
-
-
-def one_cycle(**spec):
-    with Sandbox.ephemeral(**spec) as box:
-        box.run(["true"], check=True)
-
-
-def bwrap():
-    subprocess.run(BWRAP, check=True)
-
-
-def cycle():
-    if not shutil.which("bwrap"):
-        sys.exit("the baseline needs bubblewrap")
-    times = medians(150, ours=one_cycle, bwrap=bwrap)
-    report("create + true + destroy", times["ours"], "bwrap true", times["bwrap"], "3x")
-
-    # Each create finds its namespaces ready, so an unbroken run shows what making them costs.
-    times = medians(
-        5,
-        warm_up=0,
-        ours=lambda: [one_cycle() for _ in range(30)],
-        bwrap=lambda: [bwrap() for _ in range(30)],
-    )
-    report("the same, back to back", times["ours"] / 30, "bwrap true", times["bwrap"] / 30)
 
 
 def command():
@@ -54,7 +27,7 @@ def command():
         times = medians(
             500, ours=lambda: box.run(["true"]), plain=lambda: subprocess.run(["true"], check=True)
         )
-    report('run(["true"])', times["ours"], "subprocess.run", times["plain"], "4x")
+    report('run(["true"])', times["ours"], "subprocess.run", times["plain"], "2.5x")
 
 
 def cli():
@@ -86,7 +59,7 @@ def cli():
     report(what, times["ours"], "importing its dependencies", times["imports"], "2x")
 
 
-def memory(count=500):
+def memory(count=1000):
     def inits():
         return {
             each for each in psutil.process_iter(["name"]) if each.info["name"] == "sandlease-init"
@@ -105,7 +78,7 @@ def memory(count=500):
     pss = f"{sum(sizes) / len(sizes):9.2f} MB" if sizes else "needs root"
     print(
         f"{f'memory per idle sandbox (PSS), {count} at once':<44} {pss} | "
-        f"with the kernel's share {whole:.2f} MB (target: 5 MB of PSS)"
+        f"with the kernel's share {whole:.2f} MB (target: 3 MB)"
     )
 
 
@@ -173,7 +146,7 @@ def snapshot():
 if __name__ == "__main__":
     os.environ["SANDLEASE_PROVIDER"] = "local"
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
-    usual = [cycle, command, cli, memory, bulk, limits, snapshot]
+    usual = [command, cli, memory, bulk, limits, snapshot]
     rows = {row.__name__: row for row in usual}
     with scratch_home():
         for row in [rows[name] for name in sys.argv[1:]] or usual:

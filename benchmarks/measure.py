@@ -6,16 +6,28 @@ import statistics
 import tempfile
 import time
 
+from sandlease import Sandbox
 
-def medians(rounds, warm_up=3, **contenders):
-    """Median milliseconds of each callable, over interleaved rounds."""
+
+def medians(rounds, warm_up=3, rest=0, **contenders):
+    """Median milliseconds of each callable, over interleaved rounds.
+
+    With a `rest` before each call, what one leaves to the background doesn't slow the next.
+    """
     times = {name: [] for name in contenders}
     for _ in range(warm_up + rounds):
         for name, contender in contenders.items():
+            if rest:
+                time.sleep(rest)
             start = time.perf_counter()
             contender()
             times[name].append((time.perf_counter() - start) * 1000)
     return {name: statistics.median(taken[warm_up:]) for name, taken in times.items()}
+
+
+def one_cycle(**spec):
+    with Sandbox.ephemeral(**spec) as box:
+        box.run(["true"], check=True)
 
 
 def report(what, ours, beside, theirs, target=""):

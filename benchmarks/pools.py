@@ -28,6 +28,22 @@ def claim_ms(pool):
     return statistics.median(times)
 
 
+def busy_claims():
+    """Claims with no rest, so that the warden's refills want the same cores and ledger."""
+    pool = Pool.apply("busy", size=50)
+    times = []
+    for _ in range(5):
+        pool.wait()
+        with contextlib.ExitStack() as stack:
+            for _ in range(50):
+                start = time.perf_counter()
+                stack.enter_context(pool.claim())
+                times.append((time.perf_counter() - start) * 1000)
+    pool.delete()
+    median, mean = statistics.median(times), statistics.mean(times)
+    print(f"50 claims in a row: median {median:.2f} ms, mean {mean:.2f} ms (target: 1 ms)")
+
+
 def idle_cpu_percent(home):
     [lock] = Path(home).glob("wardens/*.lock")
     time.sleep(2)
@@ -48,6 +64,7 @@ def add_deleted_records(home, count):
 def main():
     os.environ["SANDLEASE_PROVIDER"] = "local"
     with scratch_home() as home, contextlib.ExitStack() as stack:
+        busy_claims()
         pool = Pool.apply("bench", size=4)
         stack.callback(pool.delete, force=True)
         print(f"{'live':>6} {'deleted':>8} {'claim':>10} {'list all':>10} {'idle warden':>12}")
