@@ -142,6 +142,8 @@ def _parse_pattern(text: str) -> str | Addresses:
     if isinstance(host, str):
         if slash:
             raise ValueError("give a host, without a path")
+        if host in ("none", "public"):  # such as "public.", whose spelling would allow every host
+            raise ValueError(f"a host can't be named {host!r}")
         return host
     # Strict, because "10.1.2.3/8" more likely holds a typo than a wish for sixteen million hosts.
     block = ipaddress.ip_network(text)
