@@ -7,7 +7,7 @@ import stat
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from sandlease.errors import InvalidArgument
 
@@ -16,6 +16,8 @@ MAX_BYTES = 1 << 38
 MAX_DEPTH = 256
 _MAX_HEADER_BYTES = 1 << 20
 _COPY_BYTES = 1 << 20
+# tarfile takes the first for the end of the archive, and lets the others through.
+_BROKEN_HEADER = (vars(tarfile)["InvalidHeaderError"], ValueError, IndexError, RecursionError)
 
 
 def pack(folder: Path, sink: IO[bytes]) -> None:
@@ -42,7 +44,10 @@ def unpack(source: IO[bytes], folder: Path) -> None:
     folder_modes = {}
     size = 0
     with tarfile.open(fileobj=source, mode="r|", bufsize=1 << 16, tarinfo=_Entry) as tar:
-        for count, entry in enumerate(tar):
+        for count, entry in enumerate(iter(tar.next, None)):
+            # tarfile would keep every entry, each with a copy of any global header.
+            vars(tar)["members"].clear()
+            tar.pax_headers = {}
             size += entry.size
             if count >= MAX_ENTRIES or size > MAX_BYTES:
                 raise InvalidArgument(
@@ -61,9 +66,19 @@ def unpack(source: IO[bytes], folder: Path) -> None:
 
 
 class _Entry(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
+        try:
+            entry = super().fromtarfile(tar)
+        except _BROKEN_HEADER as error:
+            raise tarfile.ReadError(f"an entry's header is malformed: {error}") from None
+        if entry.size < 0 or "\0" in entry.name + entry.linkname:
+            raise tarfile.ReadError(f"the entry {entry.name!r:.200} is malformed")
+        return entry
+
     def _proc_member(self, tar: tarfile.TarFile) -> Any:
         # tarfile reads a long name or an extended header into memory whole.
-        if not self.isreg() and self.size > _MAX_HEADER_BYTES:
+        if not self.isreg() and not 0 <= self.size <= _MAX_HEADER_BYTES:
             raise tarfile.ReadError("an entry's header is too large")
         return super()._proc_member(tar)  # type: ignore[misc]
 

@@ -143,6 +143,9 @@ class _Inlet:
     def read(self, size: int) -> bytes:
         if data := self._chunk.read(size):
             return data
-        with contextlib.suppress(anyio.EndOfStream):
+        try:
             self._chunk = io.BytesIO(from_thread.run(self._receive.receive))
+        except anyio.EndOfStream:
+            # Given b"", tarfile would take the part for the whole, or skip ahead for ever.
+            raise tarfile.ReadError("it ends early") from None
         return self._chunk.read(size)
