@@ -101,7 +101,9 @@ def test_signed_urls_need_no_header_and_allow_one_thing(create, box):
 
     download = box.download_url("page.html", user="user")
     assert httpx.get(download).text == "<b>"
+    assert httpx.get(download, headers={"E2b-Sandbox-Id": box.sandbox_id}).text == "<b>"
     for refused in (
+        httpx.get(download, headers={"E2b-Sandbox-Id": other.sandbox_id}),
         httpx.get(upload),
         httpx.post(download, content="x"),
         httpx.get(download.replace("page.html", "other")),

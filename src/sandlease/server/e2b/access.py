@@ -5,13 +5,17 @@ None is stored. Each names its owner, so it ends when that token is revoked.
 
 import base64
 import contextlib
+import functools
 import hashlib
 import hmac
 import ipaddress
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import anyio
+from anyio import to_thread
 from starlette.requests import HTTPConnection, Request
 
 from sandlease.errors import CredentialsRejected
@@ -81,6 +85,7 @@ class Access:
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
+        self._searching = anyio.Lock()
 
     def to_envd(self, request: Request, sandbox_id: str) -> Tenant:
         return self._check(request.headers.get("x-access-token"), "envd", sandbox_id)
@@ -109,35 +114,28 @@ class Access:
             "traffic_access_token in the header E2b-Traffic-Access-Token"
         )
 
-    async def by_signature(self, request: Request) -> tuple[Tenant, str]:
-        """A signed URL names no sandbox, so the one whose token gives that signature is found."""
-        query, fleet = request.query_params, self._fleet
-        operation = "read" if request.method == "GET" else "write"
-        before = f"{query.get('path', '')}:{operation}:{query.get('username', '')}:"
-        expiry = query.get("signature_expiration")
-        if len(before) > _LONGEST_SIGNED_TEXT:
-            raise CredentialsRejected("the signed path is longer than any path can be")
-        if expiry is not None and not (
-            re.fullmatch("[0-9]{1,16}", expiry) and int(expiry) >= time.time()
-        ):
-            raise CredentialsRejected("the signature has expired: make a new URL")
-        begun = hashlib.sha256(before.encode())
+    async def by_signature(self, request: Request, target: Target | None) -> tuple[Tenant, str]:
+        """Also returns the sandbox. Most signed URLs name none, so each one's token is tried."""
+        fits, fleet = _signature_test(request), self._fleet
         key, tokens = fleet.tokens.signing_key(), {each.name: each for each in fleet.tokens.all()}
-        given = query["signature"]
 
-        def signs(owner: str, sandbox_id: str) -> bool:
-            digest = begun.copy()
-            secret = _credential(key, tokens[owner], "envd", sandbox_id)
-            digest.update((secret if expiry is None else f"{secret}:{expiry}").encode())
-            return _same(given, "v1_" + base64.b64encode(digest.digest()).decode().rstrip("="))
+        def read_owners(db: Db) -> list[tuple[str, str]]:
+            if target:
+                return db.execute(f"{_LIVE} AND id = ?", [OWNER, target.sandbox_id]).fetchall()
+            return db.execute(_LIVE, [OWNER]).fetchall()
 
-        def find(db: Db) -> tuple[str, str] | None:
-            live = db.execute(_LIVE, [OWNER]).fetchall()
-            return next(((who, it) for it, who in live if who in tokens and signs(who, it)), None)
+        def search(owners: list[tuple[str, str]]) -> tuple[str, str] | None:
+            for sandbox_id, owner in owners:
+                if owner in tokens and fits(_live_envd_token(key, tokens[owner], sandbox_id)):
+                    return owner, sandbox_id
+            return None
 
-        if found := await fleet.core.ledger.read(find):
-            return fleet.tenant_named(found[0]), found[1]
-        raise CredentialsRejected("the signature fits no running sandbox: make a new URL")
+        # Anybody may send a false one. So they take turns, and hash off the ledger's thread.
+        async with contextlib.nullcontext() if target else self._searching:
+            found = await to_thread.run_sync(search, await fleet.core.ledger.read(read_owners))
+        if not found:
+            raise CredentialsRejected("the signature fits no running sandbox: make a new URL")
+        return fleet.tenant_named(found[0]), found[1]
 
     def _check(self, given: str | None, purpose: str, subject: str) -> Tenant:
         tokens = self._fleet.tokens
@@ -149,6 +147,34 @@ class Access:
         raise CredentialsRejected(
             f"the access token isn't for {subject!r:.100}, or its API key was revoked"
         )
+
+
+def _signature_test(request: Request) -> Callable[[str], bool]:
+    """Tells whether the request's URL was signed with an envd token."""
+    query = request.query_params
+    operation = "read" if request.method == "GET" else "write"
+    before = f"{query.get('path', '')}:{operation}:{query.get('username', '')}:"
+    expiry, given = query.get("signature_expiration"), query["signature"]
+    if len(before) > _LONGEST_SIGNED_TEXT:
+        raise CredentialsRejected("the signed path is longer than any path can be")
+    if expiry is not None and not (
+        re.fullmatch("[0-9]{1,16}", expiry) and int(expiry) >= time.time()
+    ):
+        raise CredentialsRejected("the signature has expired: make a new URL")
+    begun = hashlib.sha256(before.encode())
+
+    def fits(secret: str) -> bool:
+        digest = begun.copy()
+        digest.update((secret if expiry is None else f"{secret}:{expiry}").encode())
+        return _same(given, "v1_" + base64.b64encode(digest.digest()).decode().rstrip("="))
+
+    return fits
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _live_envd_token(key: bytes, token: Token, sandbox_id: str) -> str:
+    """Only for ids from the ledger, so that no request can fill the cache."""
+    return _credential(key, token, "envd", sandbox_id)
 
 
 def _credential(key: bytes, token: Token, purpose: str, subject: str) -> str:

@@ -60,7 +60,7 @@ class Gateway:
             call = Call(request, await self._access.to_port(request, target))
             return previews.Forwarded(call, target)
         if root == "files" and "signature" in request.query_params:
-            tenant, sandbox_id = await self._access.by_signature(request)
+            tenant, sandbox_id = await self._access.by_signature(request, target)
             return await envd.answer(Call(request, tenant), sandbox_id)
         if target or root == "files":
             sandbox_id = target.sandbox_id if target else ""
