@@ -4,11 +4,13 @@ import gzip
 import os
 import stat
 import tarfile
+import tracemalloc
 
 import pytest
 
 from sandlease.errors import ImageRefused
-from sandlease.images import limits
+from sandlease.images import limits, tree
+from sandlease.images.layers import index_layer
 from tests.support.images import (
     digest,
     entry,
@@ -139,6 +141,35 @@ def test_too_many_entries_or_layers_are_refused(store, image, monkeypatch):
         store.resolve(image({str(number): "" for number in range(51)}))
     with pytest.raises(ImageRefused, match="more than the limit of 50"):
         store.resolve(image({"implied/" * 51 + "file": ""}))
+
+
+def test_paths_that_add_up_to_too_much_are_refused(store, image, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ALL_PATHS_BYTES", 100_000)
+    deep = "/".join(["d" * 200] * 10)
+    store.resolve(image({deep: None, "link": symlink(deep), "link/file": ""}))
+    for short_or_long in ("link", deep):
+        files = {f"{short_or_long}/{number}": "" for number in range(60)}
+        with pytest.raises(ImageRefused, match="its paths add up to more"):
+            store.resolve(image({deep: None, "link": symlink(deep)} | files))
+
+
+def test_layers_that_each_touch_a_wide_folder_dont_multiply_memory(tmp_path):
+    def indexed(name, entries):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "tar").write_bytes(tar := layer(entries))
+        index_layer(tmp_path / name, digest(tar), limits.Budget(0), lambda: None)
+        return tmp_path / name
+
+    def peak(layers):
+        tracemalloc.start()
+        try:
+            assert len(tree.final_tree(layers).children) >= 2000
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    wide = indexed("wide", dict.fromkeys(map(str, range(2000)), ""))
+    assert peak([wide, *[indexed("touch", {"new": ""})] * 126]) < 2 * peak([wide])
 
 
 def test_a_file_replaces_a_symlink_without_writing_through_it(store, image, tmp_path):

@@ -19,7 +19,7 @@ from sandlease.images.limits import (
     MAX_INDEX_DEPTH,
     Budget,
 )
-from sandlease.images.manifests import Descriptor, ForeignImage, Manifest
+from sandlease.images.manifests import Descriptor, ForeignImage, Manifest, blob_path
 from sandlease.images.reference import parse_reference
 from sandlease.images.staging import Staging
 from sandlease.images.tars import file_digest, open_tar
@@ -128,10 +128,11 @@ class _Archive:
         names = [name] if ":" in name or "/" in name else []  # A bare word is only a tag.
         descriptor = manifests.choose_native(Manifest(manifests=[descriptor]))
         for _ in range(MAX_INDEX_DEPTH):
-            manifest = manifests.decode("its manifest", self._read(_blob(descriptor)), Manifest)
+            document = self._read(blob_path(descriptor.digest))
+            manifest = manifests.decode("its manifest", document, Manifest)
             if manifest.config:
-                layers = [_blob(layer) for layer in manifest.layers or ()]
-                return _Listed(_blob(manifest.config), layers, names)
+                layers = [blob_path(layer.digest) for layer in manifest.layers or ()]
+                return _Listed(blob_path(manifest.config.digest), layers, names)
             descriptor = manifests.choose_native(manifest)
         raise ImageRefused(f"its indexes nest deeper than the limit of {MAX_INDEX_DEPTH}")
 
@@ -174,10 +175,6 @@ class _Archive:
         for name, target in links.items():
             if copied := self._copies.get(posixpath.normpath(target)):
                 self._copies[name] = copied
-
-
-def _blob(descriptor: Descriptor) -> str:
-    return "blobs/" + descriptor.digest.replace(":", "/")
 
 
 def _digest_in(name: str) -> str | None:

@@ -15,7 +15,7 @@ from sandlease.errors import InvalidArgument
 from sandlease.images import tree
 from sandlease.images.cache import Cache, StoredImage
 from sandlease.images.layers import Entry, Kind, read_index
-from sandlease.images.manifests import NATIVE, OCI_INDEX, OCI_MANIFEST, digest_of
+from sandlease.images.manifests import NATIVE, OCI_INDEX, OCI_MANIFEST, blob_path, digest_of
 from sandlease.images.reference import Reference
 from sandlease.images.tars import file_digest, open_tar
 
@@ -30,7 +30,7 @@ _TYPES = {
 
 def write_flattened(layers: Sequence[Path], path: Path) -> None:
     """One tar of the files that the layers add up to."""
-    everything = list(tree.changes(tree.EMPTY, tree.trees(layers)[-1]))
+    everything = list(tree.changes(tree.EMPTY, tree.final_tree(layers)))
     with _new_tar(path) as tar:
         for name, node in everything:
             if node and node.is_folder:
@@ -69,12 +69,12 @@ def write_archive(
 
         def add_json(document: object, name: str | None = None) -> tuple[str, int]:
             data = json.dumps(document).encode()
-            _add_file(tar, name or _blob(digest_of(data)), len(data), [data])
+            _add_file(tar, name or blob_path(digest_of(data)), len(data), [data])
             return digest_of(data), len(data)
 
         for digest, (size, file) in {digest: (size, file) for digest, size, file in tars}.items():
             with open_tar(file, lambda _: check_cancelled()) as stream:
-                _add_file(tar, _blob(digest), size, stream.pieces(size))
+                _add_file(tar, blob_path(digest), size, stream.pieces(size))
         config_blob = add_json(config)
         manifest = {
             "schemaVersion": 2,
@@ -90,19 +90,15 @@ def write_archive(
         add_json({"schemaVersion": 2, "mediaType": OCI_INDEX, "manifests": [listed]}, "index.json")
         add_json({"imageLayoutVersion": "1.0.0"}, "oci-layout")
         saved = {
-            "Config": _blob(config_blob[0]),
+            "Config": blob_path(config_blob[0]),
             "RepoTags": [tag.familiar],
-            "Layers": [_blob(digest) for digest, _, _ in tars],
+            "Layers": [blob_path(digest) for digest, _, _ in tars],
         }
         add_json([saved], "manifest.json")
 
 
 def _descriptor(media_type: str, digest: str, size: int) -> dict[str, object]:
     return {"mediaType": media_type, "digest": digest, "size": size}
-
-
-def _blob(digest: str) -> str:
-    return "blobs/" + digest.replace(":", "/")
 
 
 @contextlib.contextmanager

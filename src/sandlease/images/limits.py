@@ -6,6 +6,7 @@ MAX_BYTES = 128 << 30
 MAX_EXPANSION = 200
 FREE_EXPANSION_BYTES = 2 << 30
 MAX_ENTRIES = 2_000_000
+MAX_ALL_PATHS_BYTES = 512 << 20
 MAX_LAYERS = 127
 MAX_DEPTH = 200
 MAX_PATH_BYTES = 4095
@@ -23,10 +24,12 @@ class Budget:
         self._limit = min(MAX_BYTES, max(FREE_EXPANSION_BYTES, MAX_EXPANSION * packed_bytes))
         self._bytes = 0
         self._entries = 0
+        self._path_bytes = 0
 
-    def spend(self, size: int = 0, entries: int = 0) -> None:
+    def spend(self, size: int = 0, entries: int = 0, path_bytes: int = 0) -> None:
         self._bytes += size
         self._entries += entries
+        self._path_bytes += path_bytes
         if self._bytes > self._limit:
             raise ImageRefused(
                 f"it unpacks to more than {self._limit / (1 << 30):.0f} GiB; the limit is "
@@ -35,3 +38,7 @@ class Budget:
             )
         if self._entries > MAX_ENTRIES:
             raise ImageRefused(f"it has more than the limit of {MAX_ENTRIES:,} files and folders")
+        if self._path_bytes > MAX_ALL_PATHS_BYTES:
+            raise ImageRefused(
+                f"its paths add up to more than the limit of {MAX_ALL_PATHS_BYTES >> 20} MiB"
+            )

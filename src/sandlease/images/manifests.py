@@ -83,6 +83,11 @@ def digest_of(data: bytes) -> str:
     return "sha256:" + hashlib.sha256(data).hexdigest()
 
 
+def blob_path(digest: str) -> str:
+    """Where an OCI layout keeps it."""
+    return "blobs/" + digest.replace(":", "/")
+
+
 def verify(what: str, actual: str, expected: str) -> None:
     if actual != expected:
         raise ImageRefused(

@@ -42,7 +42,7 @@ class Staging:
 
     def add_image(self, raw_config: bytes, config: Config) -> StoredImage:
         layers = [self._layer(diff_id) for diff_id in config.diff_ids]
-        tree.trees(layers)
+        tree.final_tree(layers)  # which refuses an entry that has no place
         settings = config.config or RunSettings()
         variables = (each.partition("=") for each in settings.env or ())
         image = StoredImage(

@@ -47,7 +47,8 @@ class TarStream:
             if member.issparse() or member.size < 0:
                 raise ImageRefused(f"{member.name!r:.200} is a sparse entry; pack it without -S")
             # Sizes are charged as declared, so a bomb is refused before it is inflated.
-            budget.spend(self._header_bytes + tar.offset - member.offset_data, entries=1)
+            size = self._header_bytes + tar.offset - member.offset_data
+            budget.spend(size, entries=1, path_bytes=len(member.name) + len(member.linkname))
             yield member
             if member.isreg():
                 self.skip_to(member.offset_data + member.size)

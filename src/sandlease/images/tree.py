@@ -6,6 +6,7 @@ within the tree, so whatever is written from it has plain paths that pass throug
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -37,15 +38,21 @@ class Node:
 EMPTY = Node(_IMPLIED_FOLDER, -1, {})
 
 
-def trees(layers: Sequence[Path]) -> list[Node]:
-    """The empty tree, then the tree after each layer. Raises if an entry can't be placed."""
+def trees(layers: Sequence[Path]) -> Iterator[Node]:
+    """The empty tree, then the tree after each layer. Raises if an entry can't be placed.
+
+    Each layer may copy the largest folder, so a caller keeps no more of them than it needs.
+    """
     budget = Budget(MAX_BYTES)
-    roots = [EMPTY]
+    yield (root := EMPTY)
     for number, layer in enumerate(layers):
         index = read_index(layer)
         budget.spend(index.size, len(index.entries))
-        roots.append(_Draft(roots[-1], number, budget).apply(index.entries))
-    return roots
+        yield (root := _Draft(root, number, budget).apply(index.entries))
+
+
+def final_tree(layers: Sequence[Path]) -> Node:
+    return collections.deque(trees(layers), maxlen=1)[0]
 
 
 def changes(old: Node, new: Node, prefix: bytes = b"") -> Iterator[tuple[bytes, Node | None]]:
@@ -93,11 +100,13 @@ class _Draft:
                 self._hide(entry)
             elif entry.path:
                 additions.append(entry)
-        current, folder = b"", self._root
+        current, folder, length = b"", self._root, 0
         for entry in additions:
             parent, _, name = entry.path.rpartition(b"/")
             if parent != current:
-                current, folder = parent, self._folder(parent, entry)
+                current, (folder, length) = parent, self._folder(parent, entry)
+            # Through a symlink, a short name can stand for a very long path.
+            self._budget.spend(path_bytes=length + len(name))
             self._add(folder, name, entry)
         return self._root
 
@@ -124,7 +133,7 @@ class _Draft:
             folder.children.pop(name, None)
         elif entry.kind is Kind.HARD_LINK:
             parent, _, target_name = entry.link.rpartition(b"/")
-            target = self._folder(parent, entry).children.get(target_name)
+            target = self._folder(parent, entry)[0].children.get(target_name)
             if not target or target.is_folder:
                 raise refusal(entry.path, "is a hard link to a file that the image doesn't hold")
             folder.children[name] = target
@@ -132,9 +141,12 @@ class _Draft:
             children = {} if entry.kind is Kind.FOLDER else EMPTY.children
             folder.children[name] = Node(entry, self._layer, children)
 
-    def _folder(self, path: bytes, entry: Entry) -> Node:
-        """Walk to a folder as a process inside would, making those that the tar leaves implied."""
-        trail = [self._root]
+    def _folder(self, path: bytes, entry: Entry) -> tuple[Node, int]:
+        """Walk to a folder as a process inside would, making those that the tar leaves implied.
+
+        Return it with the length of its real path.
+        """
+        trail = [(self._root, 0)]
         pending = [(name, False) for name in reversed(path.split(b"/"))]
         for _ in range(_MAX_STEPS):
             if len(trail) > MAX_DEPTH:
@@ -142,7 +154,8 @@ class _Draft:
             if not pending:
                 return trail[-1]
             name, in_link = pending.pop()
-            node = trail[-1].children.get(name)
+            folder, length = trail[-1]
+            node, length = folder.children.get(name), length + len(name) + 1
             if name in (b"", b"."):
                 continue
             if name == b".." and len(trail) > 1:
@@ -150,11 +163,11 @@ class _Draft:
             elif node is None and in_link:
                 raise refusal(entry.path, "would follow a symlink to outside the image's folders")
             elif node is None:
-                self._budget.spend(entries=1)
-                trail[-1].children[name] = Node(_IMPLIED_FOLDER, self._layer, {})
-                trail.append(trail[-1].children[name])
+                self._budget.spend(entries=1, path_bytes=length)
+                folder.children[name] = Node(_IMPLIED_FOLDER, self._layer, {})
+                trail.append((folder.children[name], length))
             elif node.is_folder:
-                trail.append(self._own(trail[-1], name))
+                trail.append((self._own(folder, name), length))
             elif node.entry.kind is Kind.SYMLINK:
                 if node.entry.link.startswith(b"/"):
                     del trail[1:]

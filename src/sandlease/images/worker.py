@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import itertools
 import os
 import shutil
 import signal
@@ -32,10 +33,10 @@ def main(parent: int) -> None:
     match job:
         case Unpack():
             layers = [Path(layer) for layer in job.layers]
-            roots = [*tree.trees(layers), tree.EMPTY]
-            for position, folder in job.folders.items():
-                old, new = roots[position : position + 2]
-                overlay.write_folder(layers, old, new, Path(folder), ids)
+            steps = itertools.pairwise(tree.trees(layers)) if layers else [(tree.EMPTY, tree.EMPTY)]
+            for position, (old, new) in enumerate(steps):
+                if folder := job.folders.get(position):
+                    overlay.write_folder(layers, old, new, Path(folder), ids)
         case Pack():
             for upper, tar in job.tars:
                 overlay.write_layer(Path(upper), Path(tar), ids)
