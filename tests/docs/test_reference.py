@@ -1,0 +1,126 @@
+"""The manual describes the whole public surface, and nothing that isn't there."""
+
+import dataclasses
+import importlib
+import re
+
+import pytest
+
+import sandlease
+from sandlease.contract import Capability
+from tests.docs.pages import MEASUREMENTS, PAGES, read
+from tests.docs.surface import PROVIDERS, released
+
+SURFACE = released()
+MANUAL = [page for page in PAGES if page not in MEASUREMENTS]
+CONTRACT = "docs/writing-a-provider.md"
+COMMON_SETTINGS = ["create_timeout", "rolling_deadline", "settling_time"]
+
+
+def code_in(*pages):
+    """What these pages set in a code font."""
+    return "\n".join(span for page in pages for span in re.findall(r"`+([^`]+)`+", read(page)))
+
+
+def words(text):
+    return set(re.findall(r"(?<![\w-])-{0,2}[A-Za-z_][\w-]*", text))
+
+
+def rows(page, start=""):
+    """The cells of each table row after `start`, up to the next heading."""
+    section = read(page).partition(start)[2].partition("\n#")[0] if start else read(page)
+    lines = (line for line in section.splitlines() if line.startswith(("| `", "| [`")))
+    return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines]
+
+
+def provider_class(name):
+    module = importlib.import_module(f"sandlease.providers.{name}")
+    return getattr(module, module.__all__[0])
+
+
+def test_every_name_member_and_argument_of_the_library_is_described():
+    lines = (re.sub(r": (the sync twin|as in).*|=<factory>", "", x) for x in SURFACE["sandlease"])
+    names = words(" ".join(lines)) - {"class", "async", "b", "Exception", "RuntimeWarning"}
+    assert names - words(code_in(*MANUAL)) == set()
+
+
+@pytest.mark.parametrize("module", ["contract", "contract.shell", "testing"])
+def test_every_name_for_providers_is_described(module):
+    exported = importlib.import_module(f"sandlease.{module}").__all__
+    assert set(exported) - words(code_in(CONTRACT)) == set()
+
+
+def test_every_member_of_a_provider_and_every_capability_is_described():
+    members = {name for name in dir(sandlease.Provider) if not name.startswith("_")}
+    tunable = words(SURFACE["sandlease.testing"][0]) - {"class"}
+    wanted = {*members, *Capability.__members__, *tunable} - set(COMMON_SETTINGS)
+    assert wanted - words(code_in(CONTRACT)) == set()
+
+
+def test_each_member_that_the_manual_names_exists():
+    handles = {"box": "Sandbox", "box.files": "Files", "pool": "Pool", "process": "Process"}
+    kinds = {name: getattr(sandlease, name) for name in sandlease.__all__}
+    kinds |= {handle: kinds[name] for handle, name in handles.items()}
+    ours = (page for page in MANUAL if page != "docs/e2b.md")  # whose `box` is E2B's
+    mentions = re.findall(r"(?<![\w./])(box\.files|\w+)\.([a-z_]+)\b", code_in(*ours))
+    assert [f"{a}.{b}" for a, b in mentions if a in kinds and not hasattr(kinds[a], b)] == []
+
+
+def test_the_table_of_exceptions_matches_the_code():
+    table = {row[0]: row[1:3] for row in rows("docs/errors.md", "## Exceptions")}
+    kinds = {name: getattr(sandlease, name) for name in sandlease.__all__}
+    errors = {
+        name: [kind.code, "yes" if kind.retryable else "no"]
+        for name, kind in kinds.items()
+        if issubclass(kind, sandlease.SandleaseError) and "code" in vars(kind)
+    }
+    for varying in ("SandboxGone", "NoProviderAvailable"):
+        errors[varying][1] = table[varying][1]
+    assert table == errors
+
+
+def test_every_command_and_flag_is_described_and_no_other():
+    pages = [f"docs/{name}.md" for name in ("cli", "images", "server", "providers/vm")]
+    code = code_in(*pages)
+    for line in SURFACE["cli"]:
+        assert re.match(r"sandlease ?([a-z ]*)", line)[1].strip() in code
+    flags = {word for word in words(" ".join(SURFACE["cli"])) if word.startswith("-")}
+    assert flags - words(code) == set()
+    named = {word for word in words(code_in(*pages[:3])) if word.startswith("--")}
+    assert named - flags == {"--help"}
+
+
+def test_the_table_of_routes_matches_the_code():
+    described = {"GET /metrics"}
+    for paths, methods, _ in rows("docs/server.md", "| Under `/v1`"):
+        for path in paths.replace("…", "/sandboxes/{sandbox}").split("`, `"):
+            described |= {f"{method} /v1{path}" for method in methods.split(", ")}
+    assert described == {line.partition("  ")[0] for line in SURFACE["routes"]}
+
+
+@pytest.mark.parametrize("name", PROVIDERS)
+def test_the_tables_of_settings_match_the_code(name):
+    kind = provider_class(name)
+    own = {each.name for each in dataclasses.fields(kind)} - set(COMMON_SETTINGS)
+    table = rows(f"docs/providers/{name}.md", "## Settings")
+    assert words(" ".join(row[0] for row in table)) == own
+
+    defaults = [getattr(kind, setting) for setting in COMMON_SETTINGS]
+    row = [name, kind.__name__, *("" if each is None else f"{each:g}" for each in defaults)]
+    assert row in rows("docs/settings.md")
+
+
+def test_the_table_of_providers_matches_the_code():
+    table = {re.search(r"\w+", row[0])[0]: row[1:] for row in rows("docs/providers.md")}
+    assert list(table) == PROVIDERS
+    forms = {
+        "NAME": "name",
+        "NAME_OR_CONTEXT": "name, context",
+        "LOADABLE": "name, context, archive",
+    }
+    for name, (accepts, isolation, lacks, bound) in table.items():
+        provider = provider_class(name)()
+        assert (accepts, isolation) == (forms[provider.sandbox_accepts.name], provider.isolation)
+        assert lacks == ", ".join(sorted(set(Capability) - provider.capabilities))
+        rolling = provider.rolling_deadline
+        assert f"within {rolling / 60:g} min" in bound if rolling else "within" not in bound
