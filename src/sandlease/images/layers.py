@@ -81,8 +81,9 @@ def refusal(path: bytes, reason: str) -> ImageRefused:
 
 def _entry(member: tarfile.TarInfo) -> Entry:
     name = member.name.encode(errors="surrogateescape")
-    link = member.linkname.encode(errors="surrogateescape")
     kind = _KINDS.get(member.type)
+    is_link = kind in (Kind.SYMLINK, Kind.HARD_LINK)
+    link = member.linkname.encode(errors="surrogateescape") if is_link else b""
     if kind is None:
         raise refusal(name, f"has the unknown type {member.type!r}")
     if b"\0" in name + link or (kind is Kind.SYMLINK and not link):

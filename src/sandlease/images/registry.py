@@ -17,13 +17,14 @@ from anyio import to_thread
 from sandlease.errors import CredentialsRejected, ImageRefused, ProviderUnavailable, Throttled
 from sandlease.images.credentials import Credentials, docker_folder, find_credentials
 from sandlease.images.limits import MAX_DOCUMENT_BYTES
-from sandlease.images.manifests import MANIFEST_TYPES, Descriptor, digest_of, verify
+from sandlease.images.manifests import MANIFEST_TYPES, Descriptor, decode, digest_of, verify
 from sandlease.images.reference import DOCKER_HUB, Reference, is_loopback
 
 _RETRY_DELAYS = (0.1, 0.4, 1.5)
 _LONGEST_RETRY_AFTER = 10
 _MAX_REDIRECTS = 10
 _TIMEOUT = httpx.Timeout(60, connect=10)
+_BAD_URL = (httpx.InvalidURL, UnicodeError)  # the second for a host that is no valid punycode
 
 _Result = TypeVar("_Result")
 
@@ -31,6 +32,14 @@ _Result = TypeVar("_Result")
 class _Token(msgspec.Struct):
     token: str = ""
     access_token: str = ""
+
+
+class _Failure(msgspec.Struct):
+    message: str
+
+
+class _Failures(msgspec.Struct):
+    errors: list[_Failure]
 
 
 class Repository:
@@ -41,9 +50,9 @@ class Repository:
         host = "registry-1.docker.io" if self._name == DOCKER_HUB else self._name
         try:
             self._base = httpx.URL(f"https://{host}/v2/{reference.repository}/")
-        except httpx.InvalidURL as error:
+            self._is_local = is_loopback(self._base.host)
+        except _BAD_URL as error:
             raise ImageRefused(f"{host} is no registry address: {error}") from None
-        self._is_local = is_loopback(self._base.host)
         try:
             self._client = httpx.AsyncClient(
                 verify=_trusted_authorities(self._name),
@@ -114,7 +123,7 @@ class Repository:
                 failure = kind(f"the registry {self._name} answered {status}: {error}")
                 asked = error.response.headers.get("Retry-After", "")
                 pause = int(asked[:9]) if asked.isdecimal() else 0
-            except (httpx.TransportError, httpx.InvalidURL) as error:
+            except (httpx.TransportError, *_BAD_URL) as error:
                 reason = str(error) or type(error).__name__
                 if "CERTIFICATE_VERIFY_FAILED" in reason:
                     reason += f"; put its CA's .crt in {docker_folder()}/certs.d/{self._name}/"
@@ -169,6 +178,8 @@ class Repository:
         for _ in range(_MAX_REDIRECTS):
             if url.scheme != "https" and not (self._is_local and is_loopback(url.host)):
                 raise ImageRefused(f"{self._name} sent us to {url.host!r}, and not by HTTPS")
+            if not 0 <= (url.port or 0) < 65536:
+                raise httpx.InvalidURL(f"it sent us to the port {url.port}")
             request = self._client.build_request(method, url, headers=headers, data=form)
             response = await self._client.send(request, stream=True)
             self._answered = True
@@ -221,8 +232,8 @@ class Repository:
                         f"{self._name} rejected your saved login ({reason}); {self._login_advice}"
                     )
                 raise self._denied(reason)
-            with contextlib.suppress(msgspec.DecodeError):
-                reply = msgspec.json.decode(await _body(response), type=_Token)
+            with contextlib.suppress(ImageRefused):
+                reply = decode("the token", await _body(response), _Token)
                 token = reply.token or reply.access_token
                 if token and token.isascii() and token.isprintable():
                     return token
@@ -260,8 +271,8 @@ async def _body(response: httpx.Response) -> bytes:
 async def _reason(response: httpx.Response) -> str:
     """What a failed response says. Raises instead if the failure is worth another try."""
     reason = response.reason_phrase
-    with contextlib.suppress(msgspec.DecodeError, LookupError, TypeError, ImageRefused):
-        reason = msgspec.json.decode(await _body(response))["errors"][0]["message"]
+    with contextlib.suppress(ImageRefused, IndexError):
+        reason = decode("the reason", await _body(response), _Failures).errors[0].message
     reason = f"{reason!r:.200}"
     if response.is_server_error or response.status_code in (408, 429):
         raise httpx.HTTPStatusError(reason, request=response.request, response=response)
