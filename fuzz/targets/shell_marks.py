@@ -1,0 +1,61 @@
+"""The marks by which the shell toolkit finds a command's start and end in its output.
+
+An input holds stdout, a NUL and stderr. A `$` stands for the mark, and a `%` for its first half.
+"""
+
+import contextlib
+import itertools
+from types import SimpleNamespace
+
+from fuzz.tools import chunks, stream, synchronous
+from sandlease.contract import Exit, Output
+from sandlease.contract.shell import process
+from sandlease.errors import ProviderUnavailable
+
+PARSERS = [process]
+
+_MARK = b"\xf5" + b"0123456789ab" * 2
+
+
+def seeds():
+    return [b"$ 7 0\nout%$ 3 1\nlate\0err\xf5$ 3 1\n", b"motd$ 7 0\r\n$ 1\0", b"no shell\0"]
+
+
+@synchronous
+async def check(data):
+    stdout, _, stderr = data.replace(b"%", _MARK[:12]).replace(b"$", _MARK).partition(b"\0")
+    assert await _run(chunks(stdout), chunks(stderr)) == await _run([stdout], [stderr])
+
+    # A command that doesn't know the mark has its bytes passed on exactly.
+    if _MARK not in stdout + stderr:
+        start, end = _MARK + b" 7 0\n", _MARK + b" 3 0\n"
+        outcome = await _run(chunks(start + stdout + end + b"late"), chunks(stderr + end))
+        assert outcome == ({"stdout": stdout, "stderr": stderr}, Exit(3))
+
+
+async def _run(stdout, stderr):
+    turns = itertools.zip_longest(
+        (Output("stdout", piece) for piece in stdout), (Output("stderr", piece) for piece in stderr)
+    )
+    events = stream(filter(None, itertools.chain.from_iterable(turns)))
+
+    async def succeed(*_):
+        return True
+
+    raw = SimpleNamespace(receive=lambda: _next(events), aclose=succeed)
+    running = process.SupervisedProcess(
+        raw, SimpleNamespace(mark=_MARK), succeed, on_terminal=False, boot=None
+    )
+    output = {"stdout": b"", "stderr": b""}
+    async with contextlib.aclosing(running):
+        try:
+            await running.wait_until_started()
+        except ProviderUnavailable:
+            return None
+        while not isinstance(event := await running.receive(), Exit):
+            output[event.stream] += event.data
+    return output, event
+
+
+async def _next(events):
+    return await anext(events, Exit(0))
