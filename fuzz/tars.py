@@ -16,7 +16,21 @@ _EXTENDED = [
     *("size", "uid", "mtime", "hdrcharset", "comment"),
     *("GNU.sparse.size", "GNU.sparse.map", "GNU.sparse.realsize", "GNU.sparse.numbytes"),
 ]
-_VALUES = ["0", "1", "-1", "-512", "-1536", "nan", "inf", "1e99", "9" * 30, "", "x", "0,1,9,1"]
+_VALUES = [
+    "0",
+    "1",
+    "-1",
+    "-512",
+    "-1536",
+    "nan",
+    "inf",
+    "1e99",
+    "9" * 30,
+    "",
+    "x",
+    "0,1,9,1",
+    "1" * 300,
+]
 # The offset and size of a header's mode, owner, size and time.
 _NUMBERS = [(100, 8), (108, 8), (124, 12), (124, 12), (136, 12)]
 

@@ -69,6 +69,7 @@ def _load_and_export(folder):
     except ImageRefused:
         return
     assert names == [str(reference.parse_reference(name)) for name in names]
+    assert "\0" not in "".join([*image.env, *image.env.values(), image.workdir or ""])
     cache.commit(work, [])
     assert image in cache.all_images()
 

@@ -9,9 +9,9 @@ from fuzz.tars import make_tar
 from fuzz.tools import Choices, chunks, contents, fenced, random_seeds, stream, synchronous
 from sandlease.core.guest import transfers
 from sandlease.errors import InvalidArgument
-from sandlease.host import trees
+from sandlease.host import tars, trees
 
-PARSERS = [trees]
+PARSERS = [tars, trees]
 
 
 def seeds():

@@ -30,7 +30,14 @@ def download(tar, folder):
     anyio.run(transfers.download, SimpleNamespace(stat=stat, pack=pack), "/folder", folder)
 
 
+def with_records(records):
+    padding = bytes(-len(records) % 512)
+    return header("x", tarfile.XHDTYPE, len(records)) + records + padding + header("a") + END
+
+
 BAD = {
+    "records that overlap": with_records(b"2 " * 2000 + b"="),
+    "a long run of digits": header("a", comment="1" * 2000) + END,
     "a sparse file with no map": header("a", GNU_sparse_major="1", GNU_sparse_minor="0") + END,
     "a NUL in a name": header("a", path="a\0b") + END,
     "a negative size": header("a", size=-512) + END,

@@ -117,6 +117,7 @@ GOOD = layer({"a": "x" * 2000, "b": "y"})
         pytest.param(gzip.compress(GOOD)[:-12], "truncated or damaged", id="cut gzip"),
         pytest.param(header("bomb", size=3 << 30), "unpacks to more than 2 GiB", id="bomb"),
         pytest.param(header("x", tarfile.XHDTYPE, 1 << 30), "header is over", id="header bomb"),
+        pytest.param({"f": file(pax_headers={"a": "1" * 2000})}, "digits in a row", id="digits"),
     ],
 )
 def test_a_bad_layer_is_refused_and_changes_nothing(store, image, tmp_path, bad, reason):
@@ -131,6 +132,17 @@ def test_a_bad_layer_is_refused_and_changes_nothing(store, image, tmp_path, bad,
 
     assert store.files() == before
     assert (victim.read_text(), victim.stat().st_nlink) == ("untouched", 1)
+
+
+@pytest.mark.parametrize("config", [{"Env": ["A=\0"]}, {"WorkingDir": "/\0"}, {"User": "\0"}])
+def test_a_setting_that_no_process_can_have_is_refused(store, image, config):
+    with pytest.raises(ImageRefused, match=f"config is malformed.*{next(iter(config))}"):
+        store.resolve(image({"a": ""}, **config))
+
+
+def test_extended_headers_carry_long_and_odd_names(store, image):
+    name = "1" * 255 + "/é =\n" + "9" * 200
+    assert store.tree(image({name: file("x", mtime=1.5)}))[name] == b"x"
 
 
 def test_too_many_entries_or_layers_are_refused(store, image, monkeypatch):

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, Self
 
 from sandlease.errors import InvalidArgument
+from sandlease.host.tars import UntrustedEntry
 
 MAX_ENTRIES = 2_000_000
 MAX_BYTES = 1 << 38
@@ -65,7 +66,7 @@ def unpack(source: IO[bytes], folder: Path) -> None:
             os.fchmod(descriptor, folder_modes[parts])
 
 
-class _Entry(tarfile.TarInfo):
+class _Entry(UntrustedEntry):
     @classmethod
     def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
         try:
@@ -80,7 +81,7 @@ class _Entry(tarfile.TarInfo):
         # tarfile reads a long name or an extended header into memory whole.
         if not self.isreg() and not 0 <= self.size <= _MAX_HEADER_BYTES:
             raise tarfile.ReadError("an entry's header is too large")
-        return super()._proc_member(tar)  # type: ignore[misc]
+        return super()._proc_member(tar)
 
 
 def _parts(name: str) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from sandlease.errors import ImageRefused
 from sandlease.images.limits import MAX_LAYERS
 
 Digest = Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
+_NoNul = Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")]
 
 OCI_INDEX = "application/vnd.oci.image.index.v1+json"
 OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
@@ -59,9 +60,9 @@ class Manifest(Struct):
 
 
 class RunSettings(Struct, rename="pascal"):
-    env: list[str] | None = None
-    user: str | None = None
-    working_dir: str | None = None
+    env: list[_NoNul] | None = None
+    user: _NoNul | None = None
+    working_dir: _NoNul | None = None
     entrypoint: list[str] | None = None
     cmd: list[str] | None = None
 

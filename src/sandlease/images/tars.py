@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from sandlease.errors import ImageRefused
+from sandlease.host.tars import UntrustedEntry
 from sandlease.images.limits import MAX_HEADER_BYTES, Budget
 
 if sys.version_info >= (3, 14):
@@ -38,7 +39,9 @@ class TarStream:
         if not self._fill():
             return  # Docker takes an empty file for an empty layer.
         with _malformed():
-            tar = tarfile.TarFile(fileobj=cast(IO[bytes], self), encoding="utf-8")
+            tar = tarfile.TarFile(
+                fileobj=cast(IO[bytes], self), encoding="utf-8", tarinfo=UntrustedEntry
+            )
         while True:
             with _malformed():
                 member = tar.next()
