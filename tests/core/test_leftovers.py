@@ -1,4 +1,4 @@
-"""What a dead owner or a copied home leaves behind misleads nobody."""
+"""What a dead owner, a lost reply or a copied home leaves behind misleads nobody."""
 
 import contextlib
 import sqlite3
@@ -7,8 +7,9 @@ from pathlib import Path
 
 import anyio
 import psutil
+import pytest
 
-from sandlease import Pool, Sandbox
+from sandlease import NoProviderAvailable, Pool, Sandbox
 from sandlease.contract import Capability
 from tests.support.faulty import FaultyProvider
 from tests.support.machine import Program, gc_after, wardens
@@ -52,6 +53,15 @@ def test_a_claim_takes_a_dead_owners_name_before_any_warden_sweeps(home):
             with pool.claim(name="dev") as box:
                 assert Sandbox.get("dev").id == box.id
     assert Sandbox.get(first).end_reason == "owner_died"
+
+
+def test_a_create_that_lands_just_after_its_delete_is_deleted_again(vendor):
+    vendor.inject("create", "lost_reply")
+    vendor.inject("destroy", "ignore")
+    with pytest.raises(NoProviderAvailable):
+        Sandbox.create(name="dev")
+    assert vendor.inventory() == {}
+    assert "CLEANUP_FAILED" not in [error.code for error in Sandbox.get("dev").errors]
 
 
 def test_a_copied_home_leaves_the_snapshot_behind_the_originals_forks(

@@ -192,7 +192,7 @@ async def _delete(core: Core, bound: Bound, held: Resource, patience: float) -> 
     retry_at = min(held.settled_at, began + 2)
     try:
         with anyio.move_on_after(patience) as scope:
-            await _remove(bound.provider, held.kind, bound.ref(held))
+            await _remove(bound.provider, held, bound.ref(held))
         if scope.cancelled_caught:
             raise ProviderUnavailable(f"it didn't finish within {patience:.0f} s")
         if began >= held.settled_at:
@@ -223,14 +223,19 @@ def _confirm_gone(db: Db, held: Resource) -> Record | None:
     return sandboxes.find(db, held.parent)
 
 
-async def _remove(provider: Provider, kind: str, ref: Ref) -> None:
-    if kind != "sandbox":
-        await (provider.delete_snapshot if kind == "snapshot" else provider.delete_drive)(ref)
+async def _remove(provider: Provider, held: Resource, ref: Ref) -> None:
+    if held.kind != "sandbox":
+        await (provider.delete_snapshot if held.kind == "snapshot" else provider.delete_drive)(ref)
         return
     await provider.destroy(ref)
     should_have_begun = time.monotonic() + max(_QUICK, provider.settling_time)
     delay = 0.005
+    # A create whose outcome was unknown may land between the delete and the look.
+    may_have_missed_it = not held.arrived and held.native is None
     while state := await provider.inspect(ref):
+        if state.phase != "deleting" and may_have_missed_it:
+            may_have_missed_it = False
+            await provider.destroy(ref)
         if state.phase != "deleting" and time.monotonic() > should_have_begun:
             raise ProviderUnavailable(f"it accepted the delete, but the sandbox is {state.phase}")
         await anyio.sleep(delay := min(0.5, delay * 1.5))
