@@ -18,9 +18,20 @@ from sandlease.errors import (
     Throttled,
 )
 from sandlease.testing.owner import other_process
+from tests.support.machine import kill_wardens
 from tests.support.waiting import wait_until
 
 PATIENCE = 120
+
+
+def abandon(home):
+    """End a home's wardens for good, before their vendor goes.
+
+    A refused create stays in the ledger for the settling time. While it does, this process would
+    replace a killed warden, and the new one would retry at a vendor that is gone for ever.
+    """
+    Path(home, "ledger.db").unlink(missing_ok=True)
+    kill_wardens(home)
 
 
 def refusal_of(provider, **options):

@@ -17,8 +17,8 @@ from sandlease.errors import (
 from sandlease.providers.blaxel import BlaxelProvider
 from sandlease.testing import ProviderConformance
 from tests.hosted.live import is_live
-from tests.hosted.scenarios import FaultScenarios, refusal_of
-from tests.support.machine import Program, kill_wardens
+from tests.hosted.scenarios import FaultScenarios, abandon, refusal_of
+from tests.support.machine import Program
 from tests.support.requirements import require_modules
 from tests.support.servers import Site
 from tests.support.waiting import wait_until
@@ -41,7 +41,7 @@ def vendor(tmp_path_factory):
         with Blaxel(folder) as vendor:
             patch.setenv("BL_API_KEY", vendor.secret)
             yield vendor
-            kill_wardens(folder)
+            abandon(folder / "home")
 
 
 @pytest.fixture(scope="module")

@@ -19,8 +19,8 @@ from sandlease.errors import (
 from sandlease.providers.daytona import DaytonaProvider
 from sandlease.testing import ProviderConformance
 from tests.hosted.live import is_live
-from tests.hosted.scenarios import FaultScenarios, refusal_of
-from tests.support.machine import Program, kill_wardens
+from tests.hosted.scenarios import FaultScenarios, abandon, refusal_of
+from tests.support.machine import Program
 from tests.support.requirements import require_modules, require_root
 from tests.support.servers import Site
 from tests.support.waiting import wait_until
@@ -41,7 +41,7 @@ def vendor(tmp_path_factory):
         patch.setenv("DAYTONA_API_KEY", "not the one that is given as a setting")
         patch.setenv("no_proxy", "127.0.0.1")
         yield vendor
-        kill_wardens(folder)
+        abandon(folder / "home")
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,6 @@ import re
 import secrets
 import threading
 import time
-from pathlib import Path
 
 import httpx
 import pytest
@@ -24,13 +23,11 @@ from sandlease.errors import (
 from sandlease.providers.e2b import E2bProvider
 from sandlease.testing import ProviderConformance
 from tests.hosted.live import is_live
-from tests.hosted.scenarios import FaultScenarios, refusal_of
+from tests.hosted.scenarios import FaultScenarios, abandon, refusal_of
 from tests.hosted.standins.faults import Faults
 from tests.local.conftest import refusal
-from tests.support.machine import wardens
 from tests.support.requirements import require, require_modules
 from tests.support.server import Server
-from tests.support.waiting import wait_until
 
 require_modules("e2b")
 
@@ -125,15 +122,13 @@ def vendor(server):
     with Front(server) as front, front.origin:
         threading.Thread(target=front.serve_forever, args=[0.05], daemon=True).start()
         yield front
-        # They leave once every delete is confirmed, which takes the vendor.
-        home = Path(os.environ["SANDLEASE_HOME"])
-        wait_until(lambda: not wardens(home), "the wardens' leaving", 120)
+        abandon(os.environ["SANDLEASE_HOME"])
         front.shutdown()
 
 
-def provider_for(vendor, settling_time):
+def provider_for(vendor):
     addresses = {"api_url": vendor.url, "sandbox_url": vendor.sandbox_url}
-    return E2bProvider(api_key=vendor.secret, settling_time=settling_time, **addresses)
+    return E2bProvider(api_key=vendor.secret, settling_time=10, **addresses)
 
 
 class TestConformance(ProviderConformance):
@@ -147,7 +142,7 @@ class TestConformance(ProviderConformance):
     def provider(cls, request):
         if is_live(request, "e2b"):
             return E2bProvider()
-        return provider_for(request.getfixturevalue("vendor"), settling_time=2)
+        return provider_for(request.getfixturevalue("vendor"))
 
     @pytest.fixture(autouse=True)
     def _within_this_accounts_rights(self, request):
@@ -183,7 +178,7 @@ class TestFaults(FaultScenarios):
     @pytest.fixture
     def provider(self, vendor):
         vendor.seen.clear()
-        return provider_for(vendor, settling_time=10)
+        return provider_for(vendor)
 
     def test_a_brief_outage_is_ridden_out(self, vendor, provider, added):
         with vendor.answering(CREATE, 503, failure(503), 2), Sandbox.ephemeral(provider=provider):

@@ -22,9 +22,8 @@ from sandlease.providers.modal import ModalProvider
 from sandlease.testing import ProviderConformance
 from sandlease.testing.inventory import Inventory
 from tests.hosted.live import is_live
-from tests.hosted.scenarios import FaultScenarios, refusal_of
+from tests.hosted.scenarios import FaultScenarios, abandon, refusal_of
 from tests.local.conftest import refusal
-from tests.support.machine import kill_wardens
 from tests.support.requirements import require, require_modules
 from tests.support.waiting import wait_until
 
@@ -49,11 +48,11 @@ def vendor(tmp_path_factory):
             patch.setenv("MODAL_SERVER_URL", vendor.url)
             patch.setenv("MODAL_STREAMS_URL", vendor.url)
             yield vendor
-            kill_wardens(client)
+            abandon(client / "home")
 
 
-def provider_for(vendor, **settings):
-    return ModalProvider(token_id="ak-stand-in", token_secret=vendor.secret, **settings)
+def provider_for(vendor):
+    return ModalProvider(token_id="ak-stand-in", token_secret=vendor.secret, settling_time=10)
 
 
 def newest(vendor):
@@ -70,7 +69,7 @@ class TestConformance(ProviderConformance):
         if is_live(request, "modal"):
             cls.memory_limit = 256 << 20
             return ModalProvider()
-        return provider_for(request.getfixturevalue("vendor"), settling_time=5)
+        return provider_for(request.getfixturevalue("vendor"))
 
     @pytest.fixture(autouse=True)
     def _where_it_can_run(self, request):
@@ -91,7 +90,7 @@ class TestConformance(ProviderConformance):
 class TestFaults(FaultScenarios):
     @pytest.fixture
     def provider(self, vendor):
-        return provider_for(vendor, settling_time=10)
+        return provider_for(vendor)
 
     def test_a_sandbox_gets_its_shape_and_a_fixed_deadline(self, vendor, provider):
         for isolation, runtime in (("process", "gvisor"), ("vm", "vm")):

@@ -5,6 +5,7 @@ import contextlib
 import anyio
 from anyio.abc import ByteStream
 
+from sandlease.contract.common.streams import PieceStream
 from sandlease.contract.process import Exit, Process
 from sandlease.contract.shell.helpers import Start, helper
 from sandlease.errors import Unsupported
@@ -81,29 +82,20 @@ async def dial(start: Start, port: int) -> ByteStream:
         raise
 
 
-class _Connection(ByteStream):
+class _Connection(PieceStream):
     def __init__(self, relay: Process, received: bytes) -> None:
+        super().__init__(received)
         self._relay = relay
-        self._received = received
         self._ended = False
 
-    async def receive(self, max_bytes: int = 65536) -> bytes:
-        while not self._received:
-            if self._ended:
-                raise anyio.EndOfStream
-            event = await self._relay.receive()
-            if isinstance(event, Exit):
-                self._ended = True
-            elif event.stream == "stdout":
-                self._received = event.data
-        data, self._received = self._received[:max_bytes], self._received[max_bytes:]
-        return data
+    async def receive_piece(self) -> bytes:
+        if self._ended or isinstance(event := await self._relay.receive(), Exit):
+            self._ended = True
+            raise anyio.EndOfStream
+        return event.data if event.stream == "stdout" else b""
 
-    async def send(self, item: bytes) -> None:
-        try:
-            await self._relay.send(item)
-        except BrokenPipeError as error:
-            raise anyio.BrokenResourceError from error
+    async def send_piece(self, data: bytes) -> None:
+        await self._relay.send(data)
 
     async def send_eof(self) -> None:
         await self._relay.close_stdin()

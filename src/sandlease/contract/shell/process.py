@@ -9,6 +9,7 @@ from typing import Literal
 
 import anyio
 
+from sandlease.contract.common.refusals import one_line
 from sandlease.contract.process import Exit, Output, Process, Terminal
 from sandlease.contract.shell import scripts
 from sandlease.contract.shell.exec import Exec
@@ -63,6 +64,11 @@ class _MarkedStream:
 
 
 class SupervisedProcess(Process):
+    """Reads the marks in an exec's output.
+
+    `run_script(script, *arguments)` runs shell text beside the command, and says whether it ran.
+    """
+
     def __init__(
         self,
         raw: Exec,
@@ -87,13 +93,13 @@ class SupervisedProcess(Process):
         self._pid = 0
         self._exit: Exit | None = None
 
-    async def wait_until_started(self) -> None:
-        """From here on the command carries its tag, so `kill` can't miss it."""
+    async def wait_until_started(self) -> int:
+        """Return its pid. From here on the command carries its tag, so `kill` can't miss it."""
         header, said = _MarkedStream(self._tag.mark), bytearray()
         while header.number is None:
             event = await self._raw.receive()
             if isinstance(event, Exit) or len(said) > _MAX_BEFORE_START:
-                reason = " ".join(said[:300].decode(errors="replace").split())
+                reason = one_line(said[:300].decode(errors="replace"))
                 raise ProviderUnavailable(
                     f"the sandbox couldn't start a command: {reason or 'it has no room for one'}"
                 )
@@ -104,6 +110,7 @@ class SupervisedProcess(Process):
                 self._take(event)  # a quick command's stderr can overtake the mark
         self._pid = header.number
         self._take(Output("stdout", header.rest))
+        return self._pid
 
     async def receive(self) -> Output | Exit:
         while not self._ready:
@@ -134,7 +141,7 @@ class SupervisedProcess(Process):
         if data := self._streams[output.stream].feed(output.data):
             self._ready.append(Output(output.stream, data))
         code, kills = self._streams["stdout"].number, self._streams["stdout"].memory_kills
-        if code is not None and self._streams["stderr"].number is not None:
+        if code is not None and (self._on_terminal or self._streams["stderr"].number is not None):
             faults = (out_of_memory(self._boot, kills),) if code and kills else ()
             self._end(Exit(code, faults))
 
@@ -157,14 +164,18 @@ class SupervisedProcess(Process):
             sending.cancel()
 
     async def send(self, data: bytes) -> None:
-        if not self._exit:
-            with anyio.CancelScope() as sending:
-                self._sending.add(sending)
-                try:
-                    return await self._raw.send(data)
-                finally:
-                    self._sending.remove(sending)
-        raise BrokenPipeError("the command has ended")
+        """As with a pipe, a write that the command's end cuts short is no error, and the next is.
+
+        The engine's word that it has delivered the bytes can come after the exit that they caused.
+        """
+        if self._exit:
+            raise BrokenPipeError("the command has ended")
+        with anyio.CancelScope() as sending:
+            self._sending.add(sending)
+            try:
+                await self._raw.send(data)
+            finally:
+                self._sending.remove(sending)
 
     async def close_stdin(self) -> None:
         with contextlib.suppress(BrokenPipeError):

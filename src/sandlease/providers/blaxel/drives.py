@@ -5,7 +5,8 @@ from typing import Any
 import anyio
 
 from sandlease.contract import Ref, Request, Spec
-from sandlease.contract.hosted import is_ours, labels_for
+from sandlease.contract.common.hosted import LABELS
+from sandlease.contract.common.waiting import Backoff
 from sandlease.errors import ProviderUnavailable, Unsupported
 from sandlease.providers.blaxel import sdk
 from sandlease.providers.blaxel.failures import ignoring, translated
@@ -45,7 +46,7 @@ class Drives:
     async def create(self, drive: Ref, region: str | None) -> str:
         rules = [{"labels": _grant(drive, mode), "mode": mode} for mode in ("read", "read-write")]
         record = {
-            "metadata": {"name": drive.key, "labels": labels_for(drive)},
+            "metadata": {"name": drive.key, "labels": LABELS.of(drive)},
             "spec": {"permissions": rules} | ({"region": region} if region else {}),
         }
         body = sdk.expect(sdk.Drive, sdk.Drive.from_dict(record))
@@ -61,10 +62,11 @@ class Drives:
             if record and record.get("status") != "DELETING":
                 with translated(), ignoring(404):
                     await sdk.delete_drive.asyncio(drive.key, client=self._client)
+            backoff = Backoff()
             while True:
                 if await self._read(drive) is None:
                     return
-                await anyio.sleep(0.5)
+                await backoff.pause()
         raise ProviderUnavailable("Blaxel is still wiping the drive")
 
     async def region_for(self, request: Request, region: str | None) -> str | None:
@@ -82,7 +84,7 @@ class Drives:
         with translated(), ignoring(404):
             reply = await sdk.get_drive.asyncio(drive.key, client=self._client)
             record = sdk.expect(sdk.Drive, reply).to_dict()
-            if is_ours(drive, record["metadata"].get("labels")):
+            if LABELS.match(drive, record["metadata"].get("labels")):
                 return record
         return None
 

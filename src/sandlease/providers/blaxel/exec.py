@@ -3,7 +3,7 @@
 import base64
 import contextlib
 import shlex
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from typing import Self, cast
 from urllib.parse import quote
 
@@ -11,14 +11,14 @@ import httpx
 import msgspec
 
 from sandlease.contract import Command, Exit, Output
-from sandlease.contract.shell.streamed import StreamedExec
+from sandlease.contract.common.exec import StreamedExec, pieces
 from sandlease.errors import ProviderUnavailable, Unsupported
 from sandlease.providers.blaxel import sdk
 from sandlease.providers.blaxel.failures import Refused, ignoring
 
 Explained = Callable[[], contextlib.AbstractAsyncContextManager[None]]
 
-_STDIN_CHUNK = 256 << 10
+_PIECE = 256 << 10
 _MAX_RECORD = 16 << 20
 _STREAM_TIMEOUT = httpx.Timeout(30, read=120)  # Blaxel sends a keepalive every 30 s
 _STDIN_TIMEOUT = httpx.Timeout(30, read=None, write=None)  # a program may be slow to read
@@ -60,7 +60,7 @@ class BlaxelExec(StreamedExec):
             await client.get_async_httpx_client().aclose()
             raise
 
-    async def events(self) -> AsyncGenerator[Output | Exit]:
+    async def follow(self) -> Exit:
         # The SDK's own readers of this stream take it for lines of text.
         stream = self._client.get_async_httpx_client().stream(
             "GET",
@@ -77,23 +77,22 @@ class BlaxelExec(StreamedExec):
                         raise ProviderUnavailable("Blaxel sent a log record of over 16 MiB")
                     for line in lines:
                         if line.strip() and (output := _output(line)):
-                            yield output
+                            await self.emit(output)
                 if unfinished.strip() and (output := _output(unfinished)):
-                    yield output
+                    await self.emit(output)
             reply = await sdk.get_process_identifier.asyncio(self._pid, client=self._client)
             ended = sdk.expect(sdk.ProcessResponse, reply)
             if ended.status.value == "running":
                 raise ProviderUnavailable("Blaxel closed the log of a command that still runs")
-        yield Exit(ended.exit_code if ended.exit_code >= 0 else 137)
+        return Exit(ended.exit_code if ended.exit_code >= 0 else 137)
 
     async def send(self, data: bytes) -> None:
         async with self._explained():
             try:
-                for start in range(0, len(data), _STDIN_CHUNK):
+                for piece in pieces(data, _PIECE):
                     # The SDK says `str`, and sends bytes as they are.
-                    chunk = cast("str", bytes(data[start : start + _STDIN_CHUNK]))
                     await sdk.post_process_identifier_stdin.asyncio(
-                        self._pid, client=self._client, body=chunk
+                        self._pid, client=self._client, body=cast("str", piece)
                     )
             except Refused as refused:
                 if refused.status == 409:
@@ -105,8 +104,7 @@ class BlaxelExec(StreamedExec):
             with ignoring(409):
                 await sdk.delete_process_identifier_stdin.asyncio(self._pid, client=self._client)
 
-    async def aclose(self) -> None:
-        await super().aclose()
+    async def release(self) -> None:
         await self._client.get_async_httpx_client().aclose()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import httpx
 
 from sandlease.contract import Fault, State
-from sandlease.contract.hosted import refusal
+from sandlease.contract.common.refusals import one_line, refusal
 from sandlease.errors import ImageRefused, ProviderUnavailable
 from sandlease.providers.blaxel.options import CREDENTIALS_FIX
 
@@ -92,7 +92,7 @@ def state_of(record: dict[str, Any]) -> State:
 
 def _fault(error: dict[str, Any], instance: int) -> Fault:
     code, named, when = error.get("code") or "VM_EXITED", error.get("instance"), error.get("time")
-    message = " ".join((error.get("message") or "Blaxel gave no reason").split())[:300]
+    message = one_line(error.get("message") or "Blaxel gave no reason")
     time = None
     with contextlib.suppress(TypeError, ValueError):
         time = datetime.fromisoformat(when or "").timestamp()

@@ -1,7 +1,6 @@
 """Blaxel boots only images that start its agent, so every other one is built with that added."""
 
 import contextlib
-import hashlib
 import re
 import shutil
 import ssl
@@ -15,6 +14,8 @@ from typing import IO, Any
 import anyio
 import httpx
 
+from sandlease.contract.common.naming import digest
+from sandlease.contract.common.waiting import Backoff
 from sandlease.errors import ImageRefused, ProviderUnavailable
 from sandlease.images import BuildContext
 from sandlease.model.image import Image
@@ -54,6 +55,7 @@ class Images:
 
     async def _built(self, name: str, image: Image) -> str:
         seen = False
+        backoff = Backoff()
         while True:
             record = await self._read(name)
             if record.get("status") == "BUILT":
@@ -65,7 +67,7 @@ class Images:
                     await self._delete(name)
                 raise ImageRefused(f"Blaxel couldn't build {image}: {_reason(record)}")
             seen = bool(record)
-            await anyio.sleep(1)
+            await backoff.pause()
 
     async def _submit(self, name: str, source: str | BuildContext) -> None:
         async with anyio.TemporaryFile() as archive:
@@ -112,7 +114,7 @@ def _source_of(image: Image) -> tuple[str, str | BuildContext]:
         raise ImageRefused(f"{image.name!r:.80} isn't the name of an image")
     source = image.name or BuildContext(image)
     content = source if isinstance(source, str) else source.digest()
-    return f"sandlease-{hashlib.sha256(content.encode() + _AGENT).hexdigest()[:24]}", source
+    return f"sandlease-{digest(content.encode() + _AGENT)}", source
 
 
 def _reason(record: dict[str, Any]) -> str:

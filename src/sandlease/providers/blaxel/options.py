@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from sandlease.contract import Network
-from sandlease.errors import Unsupported
-from sandlease.model.network import rules_of
+from sandlease.contract.common.refusals import enforceable_rules
+from sandlease.model.network import Rule
 
 CREDENTIALS_FIX = "Set BL_API_KEY to an API key, and BL_WORKSPACE to the workspace that it is for"
 # Blaxel has no switch for "none", and an empty list may count as no list. This name can't exist.
@@ -16,14 +16,13 @@ def network_config(network: Network) -> dict[str, Any]:
     """The proxy filters, and the firewall leaves no way around the proxy."""
     if network == "public":
         return {}
-    domains = []
-    for rule in rules_of(network):
-        if rule.port is not None or not isinstance(rule.host, str) or rule.host == "*":
-            raise Unsupported(
-                f"Blaxel can't enforce the rule {rule}: it takes domains, without ports"
-            )
-        domains.append(rule.host)
+    limits = "it takes domains, without ports"
+    domains = [rule.host for rule in enforceable_rules(network, "Blaxel", _can_enforce, limits)]
     return {"proxy": {"allowedDomains": domains or [_NOWHERE]}, "firewall": {"rulesets": ["proxy"]}}
+
+
+def _can_enforce(rule: Rule) -> bool:
+    return rule.port is None and isinstance(rule.host, str) and rule.host != "*"
 
 
 def lifecycle_until(deadline: float | None) -> dict[str, Any]:

@@ -11,11 +11,11 @@ import anyio
 from daytona import v2
 
 from sandlease.contract import Command, Exit, Output, Terminal
-from sandlease.contract.shell.streamed import StreamedExec
+from sandlease.contract.common.exec import StreamedExec, pieces
 from sandlease.errors import ProviderUnavailable, SandboxGone, Unsupported
 from sandlease.providers.daytona.failures import translated_for_sandbox
 
-_STDIN_CHUNK = 256 << 10
+_PIECE = 256 << 10
 _RECONNECTS = 3
 _NOBODY_READS = (v2.StdinClosedError, v2.StdinUnavailableError, v2.ProcessTerminalError)
 
@@ -34,7 +34,7 @@ class DaytonaExec(StreamedExec):
                 user = f" as {command.user}" if command.user else ""
                 raise Unsupported(f"a command can't start{user}: {error.message:.300}") from error
 
-    async def events(self) -> AsyncGenerator[Output | Exit]:
+    async def follow(self) -> Exit:
         with translated_for_sandbox():
             async with contextlib.aclosing(self._log()) as log:
                 async for event in log:
@@ -44,10 +44,9 @@ class DaytonaExec(StreamedExec):
                         )
                     if event.type == "log" and event.frame.channel in ("stdout", "stderr", "pty"):
                         data = base64.b64decode(event.frame.data)
-                        yield Output(
-                            "stderr" if event.frame.channel == "stderr" else "stdout", data
-                        )
-            yield _exit(await self._handle.wait())
+                        is_error = event.frame.channel == "stderr"
+                        await self.emit(Output("stderr" if is_error else "stdout", data))
+            return _exit(await self._handle.wait())
 
     async def _log(self) -> AsyncGenerator[v2.StreamLogEvent]:
         """The whole log, resumed where it broke off."""
@@ -73,8 +72,8 @@ class DaytonaExec(StreamedExec):
     async def send(self, data: bytes) -> None:
         with translated_for_sandbox():
             try:
-                for start in range(0, len(data), _STDIN_CHUNK):
-                    await self._handle.write_stdin(bytes(data[start : start + _STDIN_CHUNK]))
+                for piece in pieces(data, _PIECE):
+                    await self._handle.write_stdin(piece)
             except _NOBODY_READS as error:
                 raise BrokenPipeError(error.message) from error
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from daytona import v2
 
-from sandlease.contract.hosted import refusal
+from sandlease.contract.common.refusals import refusal
 from sandlease.errors import ImageRefused, ProviderUnavailable, SandboxGone
 from sandlease.providers.daytona.options import CREDENTIALS_FIX
 

@@ -1,31 +1,31 @@
 """Daytona boots only its own images. Registry images, builds and snapshots all become those."""
 
 import contextlib
-import hashlib
 
 import anyio
 from daytona import AsyncDaytonaV2Client, v2
 
 from sandlease.contract import Ref, Request
+from sandlease.contract.common.naming import dashed_name, digest
+from sandlease.contract.common.waiting import Backoff
 from sandlease.errors import ImageRefused, ProviderUnavailable
 from sandlease.images import BuildContext
 from sandlease.model.image import Image
 from sandlease.providers.daytona.failures import translated
-from sandlease.providers.daytona.options import name_of
 
 _BUILD_SECONDS = 1800
 
 
 async def image_for(request: Request) -> str | None:
     if request.snapshot:
-        return name_of(request.snapshot)
+        return dashed_name(request.snapshot)
     return (await _source_of(request.spec.image))[0] if request.spec.image else None
 
 
 async def _source_of(image: Image) -> tuple[str, str | BuildContext]:
     """Its name at Daytona, which is the cache's key, and what it is made from."""
     if image.name:
-        return f"sandlease-{hashlib.sha256(image.name.encode()).hexdigest()[:24]}", image.name
+        return f"sandlease-{digest(image.name.encode())}", image.name
     context = await anyio.to_thread.run_sync(BuildContext, image)
     return f"sandlease-{(await anyio.to_thread.run_sync(context.digest))[-24:]}", context
 
@@ -51,7 +51,7 @@ class Images:
 
     async def capture(self, sandbox: v2.AsyncSandbox, snapshot: Ref) -> str:
         with translated():
-            image = await sandbox.capture_image(name=name_of(snapshot))
+            image = await sandbox.capture_image(name=dashed_name(snapshot))
             image = await self._images.get(image.id, wait="ready", timeout=_BUILD_SECONDS)
         if image.status != "ready":
             raise ProviderUnavailable(f"Daytona couldn't save the files: {image.error!s:.300}")
@@ -59,11 +59,12 @@ class Images:
 
     async def delete(self, snapshot: Ref) -> None:
         with translated(), contextlib.suppress(v2.NotFoundError):
-            image = await self._images.get(name_of(snapshot))
+            image = await self._images.get(dashed_name(snapshot))
             await self._images.delete(image.id)
+            backoff = Backoff()
             while True:
                 await self._images.get(image.id)  # until it isn't found
-                await anyio.sleep(0.5)
+                await backoff.pause()
 
     async def _submit(self, name: str, source: str | BuildContext) -> None:
         if isinstance(source, str):

@@ -3,38 +3,32 @@
 from ipaddress import IPv4Network
 from typing import Any
 
-from sandlease.contract import Network, Ref, Spec
+from sandlease.contract import Network, Spec
+from sandlease.contract.common.refusals import enforceable_rules
 from sandlease.errors import Unsupported
-from sandlease.model.network import rules_of
+from sandlease.model.network import Rule
 
 CREDENTIALS_FIX = "Set DAYTONA_API_KEY to a key that may write and delete sandboxes and images"
-
-
-def name_of(ref: Ref) -> str:
-    """Images and volumes take no labels, so their names say whose they are."""
-    return f"{ref.key}-{ref.ledger}"
 
 
 def network_policy(network: Network) -> Any:
     if isinstance(network, str):
         return {"block_all": network == "none"}
-    domains, blocks = [], []
-    for rule in rules_of(network):
-        if rule.port is None and isinstance(rule.host, IPv4Network):
-            blocks.append(str(rule.host))
-        elif rule.port is None and isinstance(rule.host, str) and "." in rule.host:
-            domains.append(rule.host)
-        else:
-            raise Unsupported(
-                f"Daytona can't enforce the rule {rule}: it takes domains and IPv4 blocks, "
-                "without ports"
-            )
+    limits = "it takes domains and IPv4 blocks, without ports"
+    hosts = [rule.host for rule in enforceable_rules(network, "Daytona", _can_enforce, limits)]
+    domains = [host for host in hosts if isinstance(host, str)]
+    blocks = [str(host) for host in hosts if not isinstance(host, str)]
     if domains and blocks:
         raise Unsupported(
             f"Daytona closes ports 80 and 443 of {blocks[0]} once a domain is listed: "
             "list only domains or only addresses"
         )
     return {"block_all": True, "allow_cidrs": blocks, "allow_domains": domains or None}
+
+
+def _can_enforce(rule: Rule) -> bool:
+    is_domain = isinstance(rule.host, str) and "." in rule.host
+    return rule.port is None and (is_domain or isinstance(rule.host, IPv4Network))
 
 
 def resources(spec: Spec) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """One E2B account's sandboxes, templates, snapshots and volumes, by our keys."""
 
 import contextlib
+import functools
 import math
 import time
 from collections import defaultdict
@@ -11,17 +12,19 @@ import httpx
 from e2b import AsyncSandbox, AsyncVolume, SandboxInfo
 from e2b.connection_config import ApiParams
 
-from sandlease.contract import Command, Ref, Request
-from sandlease.contract.hosted import KEY_LABEL, LEDGER_LABEL, is_ours, labels_for
-from sandlease.contract.shell import Exec
+from sandlease.contract import Command, Created, Ref, Request, State
+from sandlease.contract.common.hosted import LABELS, Account, capped, resubmitting
+from sandlease.contract.common.naming import dashed_name
+from sandlease.contract.shell import Exec, Shell
 from sandlease.errors import ProviderUnavailable, SandboxGone, SandboxPaused
 from sandlease.model.image import Image
 from sandlease.model.records import Metrics
 from sandlease.model.spec import Network
 from sandlease.providers.e2b.exec import EnvdExec
 from sandlease.providers.e2b.failures import as_ours, translated
-from sandlease.providers.e2b.network import allowed_hosts
-from sandlease.providers.e2b.templates import ensure_template, template_name
+from sandlease.providers.e2b.images import ensure_template, template_name
+from sandlease.providers.e2b.options import allowed_hosts
+from sandlease.providers.e2b.workdir import make_workdir
 
 # The SDK's retries share one request's timeout, so a chain moves on within that.
 _REQUEST_TIMEOUT = 30.0
@@ -29,8 +32,20 @@ _RETRIES = 2
 _SNAPSHOT_TIMEOUT = 1800.0
 
 
-class Account:
-    def __init__(self, key: str, url: str, sandbox_url: str | None) -> None:
+class E2bAccount(Account):
+    def __init__(
+        self,
+        key: str,
+        url: str,
+        sandbox_url: str | None,
+        *,
+        template: str,
+        max_lifetime: float,
+        paused_retention: float,
+    ) -> None:
+        self._template = template
+        self._max_lifetime = max_lifetime
+        self._paused_retention = math.ceil(paused_retention)
         # In its debug mode the SDK would only pretend to create and to kill.
         self._api = ApiParams(
             api_key=key,
@@ -45,14 +60,16 @@ class Account:
         self._templates: set[str] = set()
         self._building = defaultdict[str, anyio.Lock](anyio.Lock)
 
-    async def require_key(self) -> None:
+    async def check(self) -> None:
         """A key that never worked could never confirm that its create left nothing."""
         if not self._is_key_proven:
             await self.find("nobody")
             self._is_key_proven = True
 
-    async def template_for(self, image: Image) -> str:
-        """One is built for each image name or context's content, once for the account."""
+    async def prepare(self, image: Image | None) -> str | None:
+        """A template is built for each image name or context's content, once for the account."""
+        if image is None:
+            return None
         name = await anyio.to_thread.run_sync(template_name, image)
         async with self._building[name]:
             if name not in self._templates:
@@ -63,78 +80,83 @@ class Account:
                 self._templates.add(name)
         return name
 
-    async def create(
-        self, request: Request, template: str, timeout: int, paused_retention: int
-    ) -> SandboxInfo:
+    async def create(self, request: Request) -> Created:
+        snapshot = request.snapshot
+        template = snapshot.native if snapshot else await self.prepare(request.spec.image)
+        handle = await self._submit(request, template or self._template)
+        ref = Ref(request.ref.key, request.ref.ledger, handle.sandbox_id)
+        self._handles[ref.key, ref.ledger] = handle
+        try:
+            info = await handle.get_info()
+        except Exception as error:
+            # Anything but a plain outage would tell the core that nothing was made.
+            raise ProviderUnavailable(str(as_ours(error))) from error
+        shell = Shell(functools.partial(self.open_exec, ref), passes_env=False)
+        return Created(
+            native=ref.native,
+            workdir=await make_workdir(shell, request.spec),
+            isolation="vm",
+            expires_at=info.end_at.timestamp(),
+        )
+
+    async def _submit(self, request: Request, template: str) -> AsyncSandbox:
         ref, spec = request.ref, request.spec
         network = e2b.SandboxNetworkOpts(allow_public_traffic=False)
         if (hosts := allowed_hosts(spec.network)) is not None:
             network.update({"allow_out": hosts, "deny_out": [e2b.ALL_TRAFFIC]})
 
-        async def ask() -> AsyncSandbox:
+        async def submit() -> AsyncSandbox:
             return await AsyncSandbox.create(
                 template,
-                timeout,
-                metadata=labels_for(ref),
+                self._timeout(request.lifetime),
+                metadata=LABELS.of(ref),
                 network=network,
-                lifecycle={"on_timeout": "kill", "paused_retention": paused_retention},
-                volume_mounts={m.target: _name(request.drives[m.drive]) for m in spec.drives},
-                idempotency_key=_name(ref),
+                lifecycle={"on_timeout": "kill", "paused_retention": self._paused_retention},
+                volume_mounts={m.target: dashed_name(request.drives[m.drive]) for m in spec.drives},
+                idempotency_key=dashed_name(ref),
                 cpu_count=int(spec.cpus) if spec.cpus else None,
                 memory_mb=spec.memory and spec.memory >> 20,
                 **self._api,
             )
 
-        with translated(), contextlib.suppress(httpx.TransportError):
-            self._handles[ref.key, ref.ledger] = await ask()
-        try:
-            # If only the reply was lost, the idempotency key gets the same sandbox.
-            handle = self._handles.get((ref.key, ref.ledger)) or await ask()
-            self._handles[ref.key, ref.ledger] = handle
-            return await handle.get_info()
-        except Exception as error:
-            # Anything but a plain outage would tell the core that nothing was made.
-            raise ProviderUnavailable(str(as_ours(error))) from error
+        with translated():
+            return await resubmitting(submit, httpx.TransportError)
 
     async def find(self, ledger: str) -> list[Ref]:
-        infos = await self._list({LEDGER_LABEL: ledger})
-        return [Ref(info.metadata.get(KEY_LABEL, ""), ledger, info.sandbox_id) for info in infos]
+        infos = await self._list({LABELS.ledger: ledger})
+        return [Ref(info.metadata.get(LABELS.key, ""), ledger, info.sandbox_id) for info in infos]
 
-    async def look_up(self, ref: Ref) -> SandboxInfo | None:
-        """A listing can lag both ways, so it only supplies ids to ask about."""
-        handle = self._handles.get((ref.key, ref.ledger))
-        known = ref.native or (handle.sandbox_id if handle else None)
-        ids = [known] if known else [each.sandbox_id for each in await self._list(labels_for(ref))]
-        for sandbox_id in ids:
-            with translated(), contextlib.suppress(e2b.SandboxNotFoundException):
-                info = await AsyncSandbox.get_info(sandbox_id, **self._api)
-                if is_ours(ref, info.metadata):
-                    return info
-        return None
+    async def inspect(self, ref: Ref) -> State | None:
+        if (info := await self._look_up(ref)) is None:
+            return None
+        return State("paused" if info.state == "paused" else "running")
 
-    async def kill(self, ref: Ref) -> None:
-        if info := await self.look_up(ref):
+    async def destroy(self, ref: Ref) -> None:
+        if info := await self._look_up(ref):
             with translated():
                 await AsyncSandbox.kill(info.sandbox_id, **self._api)
-        self.forget(ref)
+        self.disconnect(ref)
 
-    async def set_timeout(self, ref: Ref, timeout: int) -> SandboxInfo:
-        """Return what was really granted. A paused sandbox has no timeout, and is left alone."""
-        info = await self._require(ref)
-        if info.state == "paused":
-            return info
-        with translated():
-            await AsyncSandbox.set_timeout(info.sandbox_id, timeout, **self._api)
-            return await AsyncSandbox.get_info(info.sandbox_id, **self._api)
+    async def renew(self, ref: Ref, lifetime: float | None) -> float:
+        info, timeout = await self._require(ref), self._timeout(lifetime)
+        if info.state != "paused":
+            with translated():
+                await AsyncSandbox.set_timeout(info.sandbox_id, timeout, **self._api)
+                info = await AsyncSandbox.get_info(info.sandbox_id, **self._api)
+        if info.state != "paused":
+            return info.end_at.timestamp()
+        # Its timeout has stopped. Naming no more than was asked keeps the renewals coming, which
+        # it will need as soon as it is resumed.
+        kept_until = info.paused_expires_at.timestamp() if info.paused_expires_at else math.inf
+        return min(kept_until, time.time() + timeout)
 
     async def pause(self, ref: Ref) -> None:
         with translated():
             await AsyncSandbox.pause(await self._id(ref), **self._api)
 
-    async def resume(self, ref: Ref, timeout: int) -> None:
-        with translated():
-            handle = await AsyncSandbox.connect(await self._id(ref), timeout, **self._api)
-        self._handles[ref.key, ref.ledger] = handle
+    async def resume(self, ref: Ref) -> None:
+        # The longest, since nothing renews a persistent one. A renewal shortens any other's.
+        await self._connect(ref, self._timeout(None))
 
     async def set_network(self, ref: Ref, network: Network) -> None:
         rules = e2b.SandboxNetworkUpdate(allow_out=[], deny_out=[])
@@ -154,22 +176,22 @@ class Account:
         patient: ApiParams = {**self._api, "request_timeout": _SNAPSHOT_TIMEOUT}
         with translated():
             taken = await AsyncSandbox.create_snapshot(
-                await self._id(ref), _name(snapshot), mode="filesystem", **patient
+                await self._id(ref), dashed_name(snapshot), mode="filesystem", **patient
             )
         return taken.snapshot_id
 
     async def delete_snapshot(self, snapshot: Ref) -> None:
         with translated():
-            await AsyncSandbox.delete_snapshot(_name(snapshot), **self._api)
+            await AsyncSandbox.delete_snapshot(dashed_name(snapshot), **self._api)
 
-    async def create_volume(self, drive: Ref) -> str:
+    async def create_drive(self, drive: Ref) -> str:
         with translated():
-            return (await AsyncVolume.create(_name(drive), **self._api)).volume_id
+            return (await AsyncVolume.create(dashed_name(drive), **self._api)).volume_id
 
-    async def delete_volume(self, drive: Ref) -> None:
+    async def delete_drive(self, drive: Ref) -> None:
         with translated():
             for volume in await AsyncVolume.list(**self._api):
-                if volume.name == _name(drive):
+                if volume.name == dashed_name(drive):
                     await AsyncVolume.destroy(volume.volume_id, **self._api)
 
     async def open_exec(self, ref: Ref, command: Command) -> Exec:
@@ -178,12 +200,33 @@ class Account:
             info = await self._require(ref)
             if info.state == "paused":
                 raise SandboxPaused("the sandbox is paused at E2B: resume it first")
-            await self.resume(ref, max(1, math.floor(info.end_at.timestamp() - time.time())))
-            handle = self._handles[ref.key, ref.ledger]
+            left = math.floor(info.end_at.timestamp() - time.time())
+            handle = await self._connect(ref, max(1, left))
         return await EnvdExec.open(handle, command)
 
-    def forget(self, ref: Ref) -> None:
+    def disconnect(self, ref: Ref) -> None:
         self._handles.pop((ref.key, ref.ledger), None)
+
+    def _timeout(self, lifetime: float | None) -> int:
+        return math.ceil(capped(lifetime, self._max_lifetime))
+
+    async def _connect(self, ref: Ref, timeout: int) -> AsyncSandbox:
+        with translated():
+            handle = await AsyncSandbox.connect(await self._id(ref), timeout, **self._api)
+        self._handles[ref.key, ref.ledger] = handle
+        return handle
+
+    async def _look_up(self, ref: Ref) -> SandboxInfo | None:
+        """A listing can lag both ways, so it only supplies ids to ask about."""
+        handle = self._handles.get((ref.key, ref.ledger))
+        known = ref.native or (handle.sandbox_id if handle else None)
+        ids = [known] if known else [each.sandbox_id for each in await self._list(LABELS.of(ref))]
+        for sandbox_id in ids:
+            with translated(), contextlib.suppress(e2b.SandboxNotFoundException):
+                info = await AsyncSandbox.get_info(sandbox_id, **self._api)
+                if LABELS.match(ref, info.metadata):
+                    return info
+        return None
 
     async def _list(self, metadata: dict[str, str]) -> list[SandboxInfo]:
         pages, infos = AsyncSandbox.list(e2b.SandboxQuery(metadata=metadata), **self._api), []
@@ -193,14 +236,9 @@ class Account:
         return infos
 
     async def _require(self, ref: Ref) -> SandboxInfo:
-        if info := await self.look_up(ref):
+        if info := await self._look_up(ref):
             return info
         raise SandboxGone("E2B no longer has the sandbox")
 
     async def _id(self, ref: Ref) -> str:
         return ref.native or (await self._require(ref)).sandbox_id
-
-
-def _name(ref: Ref) -> str:
-    """Snapshots and volumes take no labels, so their names say whose they are."""
-    return f"{ref.key}-{ref.ledger}"

@@ -10,7 +10,6 @@ import signal
 from collections.abc import Awaitable
 from typing import Literal, Self
 
-import anyio
 import e2b
 from connectrpc.code import Code
 from connectrpc.errors import ConnectError
@@ -23,18 +22,17 @@ from e2b.envd.versions import ENVD_DEFAULT_USER
 from protobuf import Oneof
 
 from sandlease.contract import Command, Exit, Output, Terminal
-from sandlease.contract.shell import Exec
+from sandlease.contract.common.exec import StreamedExec, pieces
 from sandlease.errors import SandboxGone, Unsupported
 from sandlease.providers.e2b.failures import as_ours
 
 _PIECE = 1 << 20
 _KEEPALIVE = {"Keepalive-Ping-Interval": "50"}
-_TIME_TO_HANG_UP = 5.0
 _NOBODY_READS = (Code.NOT_FOUND, Code.INTERNAL, Code.FAILED_PRECONDITION)
 _SIGNALS = {f"signal: {signal.strsignal(each)}".lower(): each for each in signal.Signals}
 
 
-class EnvdExec(Exec):
+class EnvdExec(StreamedExec):
     def __init__(self, sandbox: e2b.AsyncSandbox, command: Command) -> None:
         self._command = command
         self._rpc = create_rpc_client(
@@ -42,12 +40,7 @@ class EnvdExec(Exec):
         )
         self._is_stdin_open = command.stdin and not command.terminal
         self._pid = 0
-        self._sending: asyncio.Task[None] | None = None
-        # A task of its own reads the stream, which a cancelled `receive` would otherwise break.
-        self._found, self._events = anyio.create_memory_object_stream[
-            Output | Exit | Exception | None
-        ]()
-        self._reader = asyncio.create_task(self._read())
+        super().__init__()
 
     @classmethod
     async def open(cls, sandbox: e2b.AsyncSandbox, command: Command) -> Self:
@@ -55,38 +48,29 @@ class EnvdExec(Exec):
             raise Unsupported(f"E2B takes a user's name, without a group: {command.user!r}")
         process = cls(sandbox, command)
         try:
-            if isinstance(first := await process._events.receive(), Exception):
-                raise first
+            await process.receive()  # an empty output says that it has started
         except BaseException:
             await process.aclose()
             raise
         return process
 
-    async def receive(self) -> Output | Exit:
-        event = await anext(self._events, None)
-        if isinstance(event, Output | Exit):
-            return event
-        raise event or SandboxGone("E2B ended the command's stream before the command")
+    async def follow(self) -> Exit:
+        try:
+            return await self._relay()
+        except ConnectError as error:
+            raise self._explain(error) from error
 
     async def send(self, data: bytes) -> None:
-        """As with a pipe, the last piece isn't waited for, and the next call tells how it went.
-
-        Otherwise a command that exits on what it read would seem not to have got it.
-        """
-        for start in range(0, len(data), _PIECE):
-            piece = data[start : start + _PIECE]
+        for piece in pieces(data, _PIECE):
             if self._command.terminal:
                 typed = pb.ProcessInput(input=Oneof[Literal["pty"], bytes]("pty", piece))
             else:
                 typed = pb.ProcessInput(input=Oneof[Literal["stdin"], bytes]("stdin", piece))
             request = pb.SendInputRequest(process=self._selector, input=typed)
-            await self._flush()
-            self._sending = asyncio.create_task(self._call(self._rpc.send_input(request)))
+            await self._call(self._rpc.send_input(request))
 
     async def close_stdin(self) -> None:
         if self._is_stdin_open:
-            with contextlib.suppress(BrokenPipeError):
-                await self._flush()
             self._is_stdin_open = False
             await self._call(self._rpc.close_stdin(pb.CloseStdinRequest(process=self._selector)))
 
@@ -95,36 +79,16 @@ class EnvdExec(Exec):
         with contextlib.suppress(BrokenPipeError):
             await self._call(self._rpc.update(request))
 
-    async def aclose(self) -> None:
-        self._events.close()
-        self._reader.cancel()
-        with anyio.move_on_after(_TIME_TO_HANG_UP, shield=True), contextlib.suppress(Exception):
-            await asyncio.wait([self._reader])
-            if self._pid:  # envd would keep a relay of ours waiting for input for ever
+    async def release(self) -> None:
+        if self._pid:  # envd would keep a relay of ours waiting for input for ever
+            with contextlib.suppress(Exception):
                 await self.close_stdin()
-        if self._sending:
-            self._sending.cancel()
-            self._sending.add_done_callback(lambda task: task.cancelled() or task.exception())
-
-    async def _flush(self) -> None:
-        if sending := self._sending:
-            await asyncio.wait([sending])
-            if sending.cancelled():
-                raise BrokenPipeError("the command's connection was closed")
-            sending.result()
 
     @property
     def _selector(self) -> pb.ProcessSelector:
         return pb.ProcessSelector(selector=Oneof[Literal["pid"], int]("pid", self._pid))
 
-    async def _read(self) -> None:
-        with self._found, contextlib.suppress(anyio.BrokenResourceError):
-            try:
-                await self._relay()
-            except ConnectError as error:
-                await self._found.send(self._explain(error))
-
-    async def _relay(self) -> None:
+    async def _relay(self) -> Exit:
         command = self._command
         request = pb.StartRequest(
             process=pb.ProcessConfig(cmd=command.argv[0], args=[*command.argv[1:]], cwd="/"),
@@ -139,14 +103,15 @@ class EnvdExec(Exec):
                 match reply.event.event.value if reply.event and reply.event.event else None:
                     case pb.ProcessEvent.StartEvent() as start:
                         self._pid = start.pid
-                        await self._found.send(None)
+                        await self.emit(Output("stdout", b""))
                     case pb.ProcessEvent.DataEvent() as data if data.output:
                         is_error = data.output.field == "stderr"
                         output = Output("stderr" if is_error else "stdout", data.output.value)
-                        await self._found.send(output)
+                        await self.emit(output)
                     case pb.ProcessEvent.EndEvent() as end:
                         self._is_stdin_open = False
-                        await self._found.send(_exit(end))
+                        return _exit(end)
+        raise SandboxGone("E2B ended the command's stream before the command")
 
     async def _call(self, call: Awaitable[object]) -> None:
         try:

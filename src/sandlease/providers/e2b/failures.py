@@ -6,15 +6,13 @@ from collections.abc import Iterator
 
 import e2b
 
+from sandlease.contract.common.refusals import one_line, refusal
 from sandlease.errors import (
-    CredentialsRejected,
     ProviderUnavailable,
-    QuotaExceeded,
     SandboxGone,
     SandleaseError,
-    Throttled,
-    Unsupported,
 )
+from sandlease.providers.e2b.options import CREDENTIALS_FIX
 
 # A full quota and too many requests are both a 429, and only the wording tells them apart.
 _QUOTA = re.compile(r"concurrent|quota", re.IGNORECASE)
@@ -34,12 +32,14 @@ def translated() -> Iterator[None]:
 def as_ours(error: Exception) -> SandleaseError:
     said = str(error) or type(error).__name__
     match error:
-        case e2b.AuthenticationException():
-            return CredentialsRejected(f"E2B rejected the credentials: set E2B_API_KEY ({said})")
-        case e2b.RateLimitException():
-            return (QuotaExceeded if _QUOTA.search(said) else Throttled)(f"E2B answered {said}")
         case e2b.SandboxNotFoundException() | e2b.SandboxNotRunningException():
-            return SandboxGone(f"E2B no longer runs the sandbox: {said}")
-    if isinstance(error, e2b.InvalidArgumentException) or _BAD_REQUEST.match(said):
-        return Unsupported(f"E2B refused the request: {said}")
-    return ProviderUnavailable(f"a request to E2B failed: {said}")
+            return SandboxGone(f"E2B no longer runs the sandbox: {one_line(said)}")
+        case e2b.AuthenticationException():
+            status = 401
+        case e2b.RateLimitException():
+            status = 402 if _QUOTA.search(said) else 429
+        case _ if isinstance(error, e2b.InvalidArgumentException) or _BAD_REQUEST.match(said):
+            status = 400
+        case _:
+            return ProviderUnavailable(f"a request to E2B failed: {one_line(said)}")
+    return refusal("E2B", status, said, fix=CREDENTIALS_FIX)

@@ -1,21 +1,24 @@
-"""The sandboxes of one Modal app. Importing this imports the SDK."""
+"""The sandboxes of one Modal app."""
 
-import asyncio
 import contextlib
 import functools
+import math
+import time
 from typing import Literal, NoReturn
 
 import anyio
 import modal
-from modal.config import config
 from modal.exception import AlreadyExistsError, ConflictError, NotFoundError
 from modal.types import SandboxState, SandboxStatus, SandboxTerminationReason
 
-from sandlease.contract import Command, Ref, Request, State
-from sandlease.contract.hosted import KEY_LABEL, LEDGER_LABEL, is_ours, labels_for
-from sandlease.contract.shell import Exec
+from sandlease.contract import Command, Created, Ref, Request, State
+from sandlease.contract.common.hosted import LABELS, Account
+from sandlease.contract.common.loading import Lazy
+from sandlease.contract.common.naming import dotted_name
+from sandlease.contract.common.waiting import Backoff
+from sandlease.contract.common.workdir import make_workdir
+from sandlease.contract.shell import Exec, Shell
 from sandlease.errors import (
-    CredentialsRejected,
     ProviderUnavailable,
     QuotaExceeded,
     SandboxGone,
@@ -23,9 +26,11 @@ from sandlease.errors import (
 )
 from sandlease.model.image import Image
 from sandlease.model.spec import Network
-from sandlease.providers.modal.definitions import name_of, policy_for, recipe_for, volumes_for
+from sandlease.providers.modal.definitions import policy_for, volumes_for
 from sandlease.providers.modal.exec import ModalExec, hang_up
-from sandlease.providers.modal.failures import SDK_ERRORS, TOKEN_FIX, as_ours, cause_of, translated
+from sandlease.providers.modal.failures import SDK_ERRORS, as_ours, cause_of, translated
+from sandlease.providers.modal.images import recipe_for
+from sandlease.providers.modal.login import Login
 
 _KEEP_ALIVE = ("/bin/sh", "-c", "while :; do sleep 3600; done")
 _WITHOUT_STDIN = ("/bin/sh", "-c", 'exec "$@" </dev/null', "sh")
@@ -35,26 +40,30 @@ _REMEMBERED = 4096
 _BUILD_SECONDS = 3600
 
 
-class Account:
+class ModalAccount(Account):
     def __init__(
-        self, token_id: str | None, token_secret: str | None, app: str, patience: float
+        self,
+        login: Login,
+        app: str,
+        *,
+        runtime: Literal["gvisor", "vm"],
+        max_lifetime: float,
+        patience: float,
     ) -> None:
-        self.token_id = (token_id or config["token_id"] or "").strip()
-        self._token_secret = (token_secret or config["token_secret"] or "").strip()
-        if not (self.token_id and self._token_secret):
-            raise CredentialsRejected(f"Modal needs a token. {TOKEN_FIX}")
         self._app_name = app
-        self._environment: str | None = config["environment"]
-        self.place = f"{config['server_url']} {self._environment or ''}/{app}"
+        self._environment = login.environment
+        self._runtime = runtime
+        self._max_lifetime = max_lifetime
         self._patience = patience
-        self._connecting = asyncio.Lock()
-        self._connected: modal.Client | None = None
+        self._client: Lazy[modal.Client] = Lazy(
+            lambda: modal.Client.from_credentials.aio(login.token_id, login.token_secret)
+        )
         self._images: dict[Image | None, modal.Image] = {}
         self._in_use: dict[Ref, modal.Sandbox] = {}
         self._keys: dict[str, str] = {}
         self._destroyed: dict[Ref, None] = {}
 
-    async def build(self, image: Image | None) -> str:
+    async def prepare(self, image: Image | None) -> str:
         """Modal caches builds by their recipe. Only a context can change under this process."""
         if image not in self._images or (image and not image.name):
             with translated(self._patience):
@@ -64,23 +73,36 @@ class Account:
                 self._images[image] = await recipe.build.aio(app)
         return self._images[image].object_id
 
-    async def create(
+    async def create(self, request: Request) -> Created:
+        spec, lifetime = request.spec, math.ceil(self._max_lifetime)
+        runtime: Literal["gvisor", "vm"] = "vm" if spec.isolation == "vm" else self._runtime
+        # Modal's clock starts later than this, so the sandbox lasts at least as long as we say.
+        expires_at = time.time() + lifetime
+        sandbox = await self._submit(request, runtime, lifetime)
+        await self._wait_until_running(sandbox)
+        ref = Ref(request.ref.key, request.ref.ledger, sandbox.object_id)
+        self._in_use[ref] = sandbox
+        inherited = await self._image_workdir(sandbox) if spec.image and not spec.workdir else None
+        workdir = await make_workdir(Shell(functools.partial(self.open_exec, ref)), spec, inherited)
+        return Created(native=ref.native, workdir=workdir, isolation=runtime, expires_at=expires_at)
+
+    async def _submit(
         self, request: Request, runtime: Literal["gvisor", "vm"], lifetime: int
-    ) -> Ref:
+    ) -> modal.Sandbox:
         ref, spec = request.ref, request.spec
         if spec.image not in self._images:
-            await self.build(spec.image)
+            await self.prepare(spec.image)
         mebibytes = (spec.memory or 0) >> 20
         offline, listed = spec.network == "none", not isinstance(spec.network, str)
         with translated(self._patience):
             app = await self._app(create=True)
             try:
-                sandbox = await modal.Sandbox.create.aio(
+                return await modal.Sandbox.create.aio(
                     *_KEEP_ALIVE,
                     app=app,
                     client=await self._client(),
-                    name=name_of(ref),
-                    tags=labels_for(ref) | (_OFFLINE if offline else {}),
+                    name=dotted_name(ref),
+                    tags=LABELS.of(ref) | (_OFFLINE if offline else {}),
                     image=self._images[spec.image],
                     runtime=runtime,
                     timeout=lifetime,
@@ -95,11 +117,7 @@ class Account:
                 # The SDK's own retry, after a lost reply.
                 if (found := await self._look_up(ref)) is None:
                     raise
-                sandbox = found
-        await self._wait_until_running(sandbox)
-        ref = Ref(ref.key, ref.ledger, sandbox.object_id)
-        self._in_use[ref] = sandbox
-        return ref
+                return found
 
     async def find(self, ledger: str) -> list[Ref]:
         with translated(self._patience):
@@ -108,14 +126,14 @@ class Account:
             except NotFoundError:
                 return []
             listing = modal.Sandbox.list.aio(
-                app_id=app.app_id, tags={LEDGER_LABEL: ledger}, client=await self._client()
+                app_id=app.app_id, tags={LABELS.ledger: ledger}, client=await self._client()
             )
             live = {each.object_id: each async for each in listing if each.returncode is None}
         # The SDK drops the tags from a listing, so each new sandbox costs a call.
         self._keys = keys = {native: key for native, key in self._keys.items() if native in live}
         for native in live.keys() - keys.keys():
             with translated(self._patience), contextlib.suppress(NotFoundError):
-                keys[native] = (await live[native].get_tags.aio()).get(KEY_LABEL, "")
+                keys[native] = (await live[native].get_tags.aio()).get(LABELS.key, "")
         return [Ref(key, ledger, native) for native, key in keys.items() if key]
 
     async def inspect(self, ref: Ref) -> State | None:
@@ -130,11 +148,11 @@ class Account:
         # Modal keeps the record of a terminated sandbox, which is free and can't be deleted.
         return State("deleting") if status.state is SandboxState.TERMINATING else None
 
-    async def terminate(self, ref: Ref) -> None:
+    async def destroy(self, ref: Ref) -> None:
         with translated(self._patience), contextlib.suppress(NotFoundError):
             if sandbox := await self._look_up(ref):
                 await sandbox.terminate.aio()
-        self.forget(ref)
+        self.disconnect(ref)
         self._destroyed[ref] = None
         if len(self._destroyed) > _REMEMBERED:
             del self._destroyed[next(iter(self._destroyed))]
@@ -153,19 +171,19 @@ class Account:
                     "create it with a network, and close that with set_network"
                 )
 
-    async def create_volume(self, drive: Ref) -> None:
+    async def create_drive(self, drive: Ref) -> None:
         with translated(self._patience):
             await modal.Volume.objects.create.aio(
-                name_of(drive),
+                dotted_name(drive),
                 allow_existing=True,
                 environment_name=self._environment,
                 client=await self._client(),
             )
 
-    async def delete_volume(self, drive: Ref) -> None:
+    async def delete_drive(self, drive: Ref) -> None:
         with translated(self._patience), contextlib.suppress(NotFoundError):
             await modal.Volume.objects.delete.aio(
-                name_of(drive), environment_name=self._environment, client=await self._client()
+                dotted_name(drive), environment_name=self._environment, client=await self._client()
             )
 
     async def open_exec(self, ref: Ref, command: Command) -> Exec:
@@ -184,33 +202,22 @@ class Account:
             await explain(error)
         return ModalExec(process, functools.partial(self._ensure_alive, ref), explain)
 
-    async def image_workdir(self, ref: Ref) -> str | None:
-        """An exec starts there, and the SDK has no other way to tell."""
-        with translated(self._patience):
-            process = await self._in_use[ref].exec.aio("/bin/sh", "-c", "pwd", text=False)
-            said = await anext(process.stdout, b"")
-            await hang_up(process.stdout)
-        folder = said.decode(errors="replace").removesuffix("\n")
-        return folder if folder.startswith("/") and folder != "/" else None
-
-    def forget(self, ref: Ref) -> None:
+    def disconnect(self, ref: Ref) -> None:
         """The SDK closes the connection once no command uses it. `detach` would cut those off."""
         self._in_use.pop(ref, None)
 
     async def aclose(self) -> None:
-        client, self._connected = self._connected, None
-        self._in_use.clear()
-        self._images.clear()
-        if client:
+        if client := self._client.take():
             await client.close.aio()
 
-    async def _client(self) -> modal.Client:
-        async with self._connecting:
-            if self._connected is None:
-                self._connected = await modal.Client.from_credentials.aio(
-                    self.token_id, self._token_secret
-                )
-            return self._connected
+    async def _image_workdir(self, sandbox: modal.Sandbox) -> str | None:
+        """An exec starts there, and the SDK has no other way to tell."""
+        with translated(self._patience):
+            process = await sandbox.exec.aio("/bin/sh", "-c", "pwd", text=False)
+            said = await anext(process.stdout, b"")
+            await hang_up(process.stdout)
+        folder = said.decode(errors="replace").removesuffix("\n")
+        return folder if folder.startswith("/") else None
 
     async def _app(self, *, create: bool) -> modal.App:
         """Never cached, since an app that was stopped comes back with another id."""
@@ -228,10 +235,10 @@ class Account:
         try:
             if ref.native:
                 sandbox = modal.Sandbox.from_id(ref.native, client)
-                return sandbox if is_ours(ref, await sandbox.get_tags.aio()) else None
+                return sandbox if LABELS.match(ref, await sandbox.get_tags.aio()) else None
             return await modal.Sandbox.from_name.aio(
                 self._app_name,
-                name_of(ref),
+                dotted_name(ref),
                 environment_name=self._environment,
                 include_terminated=True,
                 client=client,
@@ -246,7 +253,7 @@ class Account:
         return None
 
     async def _wait_until_running(self, sandbox: modal.Sandbox) -> None:
-        delay = 0.05
+        backoff = Backoff()
         while True:
             with translated(self._patience):
                 status = await sandbox.status.aio()
@@ -256,12 +263,12 @@ class Account:
                 raise error(f"the sandbox never ran: {cause.message}")
             if status.is_running:
                 return
-            await anyio.sleep(delay := min(1, delay * 1.5))
+            await backoff.pause()
 
     async def _ensure_alive(self, ref: Ref) -> None:
         status = await self._status(ref)
         if status is None or status.state in _ENDING:
-            self.forget(ref)
+            self.disconnect(ref)
             raise SandboxGone(cause_of(status).message if status else "Modal has no such sandbox")
 
     async def _explain(self, ref: Ref, error: Exception) -> NoReturn:

@@ -10,10 +10,10 @@ from modal import exception as theirs
 from modal.types import SandboxStatus
 
 from sandlease.contract import Fault
-from sandlease.contract.hosted import refusal
+from sandlease.contract.common.refusals import one_line, refusal
 from sandlease.errors import ImageRefused, ProviderUnavailable, SandleaseError
+from sandlease.providers.modal.options import CREDENTIALS_FIX
 
-TOKEN_FIX = "Run `modal token new`, or set MODAL_TOKEN_ID and MODAL_TOKEN_SECRET"
 SDK_ERRORS = (theirs.Error, GRPCError, StreamTerminatedError, OSError)
 
 # A rate limit and a full quota share one status, so only the words tell them apart.
@@ -45,7 +45,7 @@ def cause_of(status: SandboxStatus) -> Fault:
     if code == "VM_EXITED" and status.exit_code:
         message += f" with code {status.exit_code}"
     if status.message:
-        message += f": {_one_line(status.message)}"
+        message += f": {one_line(status.message)}"
     return Fault(code, message, id="modal-ending", time=status.since.timestamp())
 
 
@@ -65,7 +65,7 @@ def translated(seconds: float | None) -> Iterator[None]:
 
 
 def as_ours(error: Exception) -> SandleaseError:
-    said = _one_line(str(error)) or type(error).__name__
+    said = one_line(str(error)) or type(error).__name__
     match error:
         case theirs.ImageBuildError():
             return ImageRefused(f"Modal couldn't build the image: {said}")
@@ -79,8 +79,4 @@ def as_ours(error: Exception) -> SandleaseError:
             status = 400
         case _:
             return ProviderUnavailable(f"a request to Modal failed: {said}")
-    return refusal("Modal", status, said, fix=TOKEN_FIX, quota=False)
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.split())[:300]
+    return refusal("Modal", status, said, fix=CREDENTIALS_FIX)

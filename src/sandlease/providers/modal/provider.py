@@ -1,40 +1,24 @@
-"""The provider's settings, and its side of the contract. The SDK is loaded on first use."""
+"""The provider's settings, and what it refuses. The SDK is imported on first use."""
 
-from __future__ import annotations
-
-import math
-import time
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, Literal
-
-import anyio
-from anyio.abc import ByteStream
+from typing import TYPE_CHECKING, Literal
 
 from sandlease.contract import (
     Capability,
-    Command,
-    Created,
-    Files,
-    Process,
-    Provider,
-    Ref,
-    Request,
-    State,
+    secret,
 )
-from sandlease.contract.hosted import account_of, make_workdir
-from sandlease.contract.provider import secret
-from sandlease.contract.shell import Exec, Shell
-from sandlease.errors import SandleaseError, Unsupported
-from sandlease.model.image import Accepts, Image
-from sandlease.model.records import Check
-from sandlease.model.spec import Isolation, Network, Spec
-from sandlease.providers.modal.network import routes_for
+from sandlease.contract.common.hosted import Account, HostedProvider
+from sandlease.contract.common.loading import needing_extra
+from sandlease.contract.common.naming import fingerprint
+from sandlease.errors import Unsupported
+from sandlease.model.spec import Spec
+from sandlease.providers.modal.options import routes_for
 
 if TYPE_CHECKING:
-    from sandlease.providers.modal.account import Account
+    from sandlease.providers.modal.login import Login
 
 
-class ModalProvider(Provider):
+class ModalProvider(HostedProvider):
     token_id: str | None = secret()
     """By default MODAL_TOKEN_ID, or the active profile's."""
     token_secret: str | None = secret()
@@ -50,8 +34,6 @@ class ModalProvider(Provider):
     """For one call with all of the SDK's retries, which wait out throttling without end."""
     settling_time: float = 30.0
 
-    isolation: ClassVar[Isolation] = "vm"
-    container_accepts = Accepts.NAME_OR_CONTEXT
     environment = ("MODAL_",)
     capabilities = frozenset(
         {
@@ -67,11 +49,10 @@ class ModalProvider(Provider):
     )
 
     def scope(self) -> str:
-        account = self._loaded_account
-        return f"{account.place} {self.workspace or account_of(account.token_id)}"
+        login = self._login
+        return f"{login.place}/{self.app} {self.workspace or f'key {fingerprint(login.token_id)}'}"
 
-    async def check(self, spec: Spec) -> None:
-        await self._account()
+    def _refuse_the_unenforceable(self, spec: Spec) -> None:
         routes_for(spec.network)
         if spec.memory and spec.memory % (1 << 20):
             raise Unsupported("Modal gives memory in whole MiB")
@@ -82,85 +63,21 @@ class ModalProvider(Provider):
         if not 1 <= self.max_lifetime < 2**31:
             raise Unsupported(f"max_lifetime can't be {self.max_lifetime:g} seconds")
 
-    async def prepare(self, image: Image | None) -> str | None:
-        return await (await self._account()).build(image)
+    def _open_account(self) -> Account:
+        from sandlease.providers.modal.account import ModalAccount
 
-    async def create(self, request: Request) -> Created:
-        account, spec = await self._account(), request.spec
-        runtime: Literal["gvisor", "vm"] = "vm" if spec.isolation == "vm" else self.runtime
-        lifetime = math.ceil(self.max_lifetime)
-        # Modal's clock starts later than this, so the sandbox lasts at least as long as we say.
-        expires_at = time.time() + lifetime
-        ref = await account.create(request, runtime, lifetime)
-        inherited = spec.image and not spec.workdir and await account.image_workdir(ref)
-        return Created(
-            native=ref.native,
-            workdir=await make_workdir(self._shell(ref), spec, inherited or "/workspace"),
-            isolation=runtime,
-            expires_at=expires_at,
+        return ModalAccount(
+            self._login,
+            self.app,
+            runtime=self.runtime,
+            max_lifetime=self.max_lifetime,
+            patience=self.request_timeout,
         )
 
-    async def find(self, ledger: str) -> list[Ref]:
-        return await (await self._account()).find(ledger)
-
-    async def inspect(self, ref: Ref) -> State | None:
-        return await (await self._account()).inspect(ref)
-
-    async def destroy(self, ref: Ref) -> None:
-        await (await self._account()).terminate(ref)
-
-    async def start(self, ref: Ref, command: Command) -> Process:
-        return await self._shell(ref).start(command)
-
-    def files(self, ref: Ref, user: str | None) -> Files:
-        return self._shell(ref).files(user)
-
-    async def dial(self, ref: Ref, port: int) -> ByteStream:
-        return await self._shell(ref).dial(port)
-
-    async def set_network(self, ref: Ref, network: Network) -> None:
-        await (await self._account()).set_network(ref, network)
-
-    async def create_drive(self, drive: Ref) -> str | None:
-        await (await self._account()).create_volume(drive)
-        return None
-
-    async def delete_drive(self, drive: Ref) -> None:
-        await (await self._account()).delete_volume(drive)
-
-    async def disconnect(self, ref: Ref) -> None:
-        (await self._account()).forget(ref)
-
-    async def diagnose(self) -> list[Check]:
-        try:
-            await self.find("doctor")
-        except SandleaseError as error:
-            return [Check("Modal's API", False, str(error), "check the token and the network")]
-        return [Check("Modal's API", True, "it accepts the token")]
-
-    async def aclose(self) -> None:
-        if "_loaded_account" in vars(self):
-            await self._loaded_account.aclose()
-
     @cached_property
-    def _loaded_account(self) -> Account:
-        """This takes seconds, and reads the SDK's own settings file."""
-        try:
-            from sandlease.providers.modal.account import Account
-        except ModuleNotFoundError as error:
-            raise Unsupported(
-                f"the modal provider needs the package {error.name}. "
-                "In the Sandlease checkout, run: pip install '.[modal]'"
-            ) from None
-        return Account(self.token_id, self.token_secret, self.app, self.request_timeout)
+    def _login(self) -> "Login":
+        """This takes seconds, since only the SDK can read its own settings file."""
+        with needing_extra("modal"):
+            from sandlease.providers.modal.login import find_login
 
-    async def _account(self) -> Account:
-        if "_loaded_account" not in vars(self):
-            await anyio.to_thread.run_sync(lambda: self._loaded_account)
-        return self._loaded_account
-
-    def _shell(self, ref: Ref) -> Shell:
-        async def open_exec(command: Command) -> Exec:
-            return await (await self._account()).open_exec(ref, command)
-
-        return Shell(open_exec)
+        return find_login(self.token_id, self.token_secret)

@@ -2,19 +2,19 @@
 
 import contextlib
 
-import anyio
 from daytona import AsyncDaytonaV2Client, v2
 
 from sandlease.contract import Ref, Request
+from sandlease.contract.common.naming import dashed_name
+from sandlease.contract.common.waiting import Backoff
 from sandlease.errors import ProviderUnavailable
 from sandlease.providers.daytona.failures import translated
-from sandlease.providers.daytona.options import name_of
 
 
 def mounts_for(request: Request) -> list[v2.VolumeMount]:
     return [
         v2.VolumeMount(
-            volume_id=name_of(request.drives[mount.drive]),
+            volume_id=dashed_name(request.drives[mount.drive]),
             mount_path=mount.target,
             subpath=mount.subpath,
         )
@@ -22,13 +22,13 @@ def mounts_for(request: Request) -> list[v2.VolumeMount]:
     ]
 
 
-class Volumes:
+class Drives:
     def __init__(self, client: AsyncDaytonaV2Client) -> None:
         self._volumes = client.volumes
 
     async def create(self, drive: Ref) -> str:
         with translated():
-            volume = await self._volumes.create(name=name_of(drive), type="disk")
+            volume = await self._volumes.create(name=dashed_name(drive), type="disk")
         if volume.status != "ready":
             raise ProviderUnavailable(f"Daytona couldn't make the volume: {volume.error!s:.300}")
         return volume.id
@@ -36,10 +36,11 @@ class Volumes:
     async def delete(self, drive: Ref) -> None:
         """A read by name or id doesn't lag, as a search does."""
         with translated(), contextlib.suppress(v2.NotFoundError):
-            volume = await self._volumes.get(drive.native or name_of(drive))
+            volume = await self._volumes.get(drive.native or dashed_name(drive))
             if volume.status not in ("deleting", "deleted"):
                 await self._volumes.delete(volume.id)
+            backoff = Backoff()
             while (volume := await self._volumes.get(volume.id)).status != "deleted":
                 if volume.status == "error":
                     raise ProviderUnavailable(f"Daytona kept the volume: {volume.error!s:.300}")
-                await anyio.sleep(0.5)
+                await backoff.pause()

@@ -9,14 +9,19 @@ import anyio
 from daytona import AsyncDaytona, DaytonaConfig, v2
 
 from sandlease.contract import Command, Created, Fault, Network, Ref, Request, State
-from sandlease.contract.hosted import KEY_LABEL, LEDGER_LABEL, is_ours, labels_for, make_workdir
+from sandlease.contract.common.hosted import LABELS, Account, capped, resubmitting
+from sandlease.contract.common.naming import dashed_name
+from sandlease.contract.common.refusals import one_line
+from sandlease.contract.common.waiting import Backoff
+from sandlease.contract.common.workdir import make_workdir
 from sandlease.contract.shell import Exec, Shell
 from sandlease.errors import ProviderUnavailable, SandboxGone, Unsupported
+from sandlease.model.image import Image
+from sandlease.providers.daytona.drives import Drives, mounts_for
 from sandlease.providers.daytona.exec import DaytonaExec
 from sandlease.providers.daytona.failures import translated, translated_for_sandbox
 from sandlease.providers.daytona.images import Images, image_for
-from sandlease.providers.daytona.options import name_of, network_policy, resources
-from sandlease.providers.daytona.volumes import Volumes, mounts_for
+from sandlease.providers.daytona.options import network_policy, resources
 
 # The SDK retries a 429 or a 503 for as long as it is told to wait for the boot.
 _RETRY_SECONDS = 3
@@ -26,9 +31,12 @@ _APPLY_SECONDS = 60
 _HAS_DRIVES = {"sandlease-drives": "true"}
 
 
-class Sandboxes:
-    def __init__(self, api_key: str, region: str | None) -> None:
-        """This reads certificates, so run it in a thread."""
+class DaytonaAccount(Account):
+    def __init__(
+        self, api_key: str, region: str | None, *, max_lifetime: float, create_timeout: float
+    ) -> None:
+        self._max_lifetime = max_lifetime
+        self._create_timeout = create_timeout
         config = DaytonaConfig(
             api_key=api_key,
             request_timeout=30,
@@ -43,20 +51,25 @@ class Sandboxes:
         self._handles: dict[tuple[str, str], v2.AsyncSandbox] = {}
         self._unreported: dict[tuple[str, str], str] = {}
         """The ids of creates that failed halfway, which a search may not show yet."""
-        self.images = Images(self._client, region)
-        self.volumes = Volumes(self._client)
+        self._images = Images(self._client, region)
+        self._drives = Drives(self._client)
 
-    async def create(self, request: Request, lifetime: float, timeout: float) -> Created:
+    async def prepare(self, image: Image | None) -> str | None:
+        return await self._images.prepare(image) if image else None
+
+    async def create(self, request: Request) -> Created:
         ref, asked_at = request.ref, time.time()
+        lifetime = capped(request.lifetime, self._max_lifetime)
         with translated():
             try:
-                sandbox = await self._submit(request, lifetime, timeout)
+                sandbox = await self._submit(request, lifetime)
             except v2.SandboxTerminalStateError as error:
                 self._unreported[ref.key, ref.ledger] = error.sandbox_id
                 raise ProviderUnavailable(f"it didn't boot: {error.reason!s:.300}") from error
             self._unreported[ref.key, ref.ledger] = sandbox.id
+            backoff = Backoff(longest=0.25)
             while sandbox.state in _STARTING:
-                await anyio.sleep(0.25)
+                await backoff.pause()
                 await sandbox.refresh_data()
         if sandbox.state != "started":
             raise ProviderUnavailable(f"it didn't boot: {_cause(sandbox).message}")
@@ -70,13 +83,13 @@ class Sandboxes:
             expires_at=_deadline(sandbox.lifecycle_policy, asked_at + lifetime),
         )
 
-    async def _submit(self, request: Request, lifetime: float, timeout: float) -> v2.AsyncSandbox:
+    async def _submit(self, request: Request, lifetime: float) -> v2.AsyncSandbox:
         submit = functools.partial(
             self._client.create,
             await image_for(request),
             name=request.ref.key,
-            idempotency_key=name_of(request.ref),
-            labels=labels_for(request.ref) | (_HAS_DRIVES if request.spec.drives else {}),
+            idempotency_key=dashed_name(request.ref),
+            labels=LABELS.of(request.ref) | (_HAS_DRIVES if request.spec.drives else {}),
             volumes=mounts_for(request) or None,
             resources=v2.Resources(**resources(request.spec)),
             network_policy=network_policy(request.spec.network),
@@ -89,23 +102,17 @@ class Sandboxes:
             persistent=True,  # or it couldn't be paused
             region=self._region,
             wait_seconds=_RETRY_SECONDS,
-            create_timeout_seconds=math.ceil(timeout),
+            create_timeout_seconds=math.ceil(self._create_timeout),
         )
-        try:
-            return await submit()
-        except v2.SandboxCreateConnectionError:
-            # The key makes this safe. If it is refused, the first one's outcome is still unknown.
-            with contextlib.suppress(v2.DaytonaError):
-                return await submit()
-            raise
+        return await resubmitting(submit, v2.SandboxCreateConnectionError)
 
     async def find(self, ledger: str) -> list[Ref]:
         with translated():
-            found = await self._search({LEDGER_LABEL: ledger})
+            found = await self._search({LABELS.ledger: ledger})
         return [
             Ref(key, ledger, sandbox.id)
             for sandbox in found
-            if (key := (sandbox.labels or {}).get(KEY_LABEL))
+            if (key := (sandbox.labels or {}).get(LABELS.key))
         ]
 
     async def inspect(self, ref: Ref) -> State | None:
@@ -126,14 +133,15 @@ class Sandboxes:
         raise ProviderUnavailable(f"Daytona reports the unknown state {sandbox.raw_state!r:.80}")
 
     async def destroy(self, ref: Ref) -> None:
-        self.forget(ref)
+        self.disconnect(ref)
         sandbox = await self._read(ref)
         if sandbox and sandbox.state != "destroying":
             with translated(), contextlib.suppress(v2.NotFoundError):
                 await sandbox.delete()
 
-    async def renew(self, ref: Ref, lifetime: float) -> float:
-        sandbox, asked_at = await self.handle(ref), time.time()
+    async def renew(self, ref: Ref, lifetime: float | None) -> float:
+        lifetime = capped(lifetime, self._max_lifetime)
+        sandbox, asked_at = await self._handle(ref), time.time()
         with translated_for_sandbox():
             policy = await sandbox.update_lifecycle_policy(
                 timeout_seconds=math.ceil(lifetime), on_timeout="delete"
@@ -142,17 +150,18 @@ class Sandboxes:
 
     async def set_network(self, ref: Ref, network: Network) -> None:
         """Daytona accepts the rules first and applies them later, so this waits for that."""
-        rules, sandbox = network_policy(network), await self.handle(ref)
+        rules, sandbox = network_policy(network), await self._handle(ref)
         with translated_for_sandbox(), anyio.move_on_after(_APPLY_SECONDS):
             etag = (await sandbox.get_network_policy()).etag
             policy = await sandbox.update_network_policy(network_policy=rules, if_match=etag)
             revision = policy.desired_revision
+            backoff = Backoff()
             while not _is_applied(policy, revision):
                 if policy.error:
                     raise ProviderUnavailable(
                         f"Daytona didn't apply the rules: {policy.error:.300}"
                     )
-                await anyio.sleep(0.25)
+                await backoff.pause()
                 policy = await sandbox.get_network_policy()
             return
         raise ProviderUnavailable(
@@ -161,7 +170,7 @@ class Sandboxes:
         )
 
     async def pause(self, ref: Ref) -> None:
-        sandbox = await self.handle(ref)
+        sandbox = await self._handle(ref)
         with translated_for_sandbox():
             await sandbox.refresh_data()  # a new handle has no labels
             if _HAS_DRIVES.items() <= (sandbox.labels or {}).items():
@@ -170,34 +179,46 @@ class Sandboxes:
 
     async def resume(self, ref: Ref) -> None:
         with translated_for_sandbox():
-            await (await self.handle(ref)).resume()
+            await (await self._handle(ref)).resume()
 
     async def open_exec(self, ref: Ref, command: Command) -> Exec:
-        return await DaytonaExec.open(await self.handle(ref), command)
+        return await DaytonaExec.open(await self._handle(ref), command)
 
-    async def handle(self, ref: Ref) -> v2.AsyncSandbox:
-        """Kept between calls, since it holds the token for the guest."""
-        if sandbox := self._handles.get((ref.key, ref.ledger)) or await self._read(ref):
-            return self._handles.setdefault((ref.key, ref.ledger), sandbox)
-        raise SandboxGone("Daytona no longer has the sandbox")
+    async def snapshot(self, ref: Ref, snapshot: Ref) -> str:
+        return await self._images.capture(await self._handle(ref), snapshot)
 
-    def forget(self, ref: Ref) -> None:
+    async def delete_snapshot(self, snapshot: Ref) -> None:
+        await self._images.delete(snapshot)
+
+    async def create_drive(self, drive: Ref) -> str:
+        return await self._drives.create(drive)
+
+    async def delete_drive(self, drive: Ref) -> None:
+        await self._drives.delete(drive)
+
+    def disconnect(self, ref: Ref) -> None:
         self._handles.pop((ref.key, ref.ledger), None)
 
     async def aclose(self) -> None:
         await self._root.close()
 
+    async def _handle(self, ref: Ref) -> v2.AsyncSandbox:
+        """Kept between calls, since it holds the token for the guest."""
+        if sandbox := self._handles.get((ref.key, ref.ledger)) or await self._read(ref):
+            return self._handles.setdefault((ref.key, ref.ledger), sandbox)
+        raise SandboxGone("Daytona no longer has the sandbox")
+
     async def _read(self, ref: Ref) -> v2.AsyncSandbox | None:
         """Always by id in the end, since a search lags."""
         with translated():
             known = ref.native or self._unreported.get((ref.key, ref.ledger))
-            ids = [known] if known else [found.id for found in await self._search(labels_for(ref))]
+            ids = [known] if known else [found.id for found in await self._search(LABELS.of(ref))]
             for native in ids:
                 with contextlib.suppress(v2.NotFoundError):
                     sandbox = await self._client.get(native)
-                    if sandbox.state != "destroyed" and is_ours(ref, sandbox.labels):
+                    if sandbox.state != "destroyed" and LABELS.match(ref, sandbox.labels):
                         return sandbox
-        self.forget(ref)
+        self.disconnect(ref)
         return None
 
     async def _search(self, labels: dict[str, str]) -> list[v2.AsyncSandbox]:
@@ -223,6 +244,6 @@ def _is_applied(policy: v2.NetworkPolicyInfo, revision: int) -> bool:
 
 
 def _cause(sandbox: v2.AsyncSandbox) -> Fault:
-    reason = " ".join((sandbox.error or "it gave no reason").split())[:300]
+    reason = one_line(sandbox.error or "it gave no reason")
     code = "SANDBOX_LOST" if sandbox.raw_state == "lost" else "VM_EXITED"
     return Fault(code, f"Daytona reports it {sandbox.raw_state}: {reason}")

@@ -7,18 +7,19 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
-import anyio
 import httpx
 
 from sandlease.contract import Command, Created, Ref, Request, State
-from sandlease.contract.hosted import KEY_LABEL, LEDGER_LABEL, is_ours, labels_for, make_workdir
+from sandlease.contract.common.hosted import LABELS, Account, resubmitting
+from sandlease.contract.common.waiting import Backoff
+from sandlease.contract.common.workdir import make_workdir
 from sandlease.contract.shell import Exec, Shell
 from sandlease.errors import ProviderUnavailable, SandboxGone, SandleaseError, Unsupported
+from sandlease.model.image import Image
 from sandlease.providers.blaxel import sdk
 from sandlease.providers.blaxel.drives import Drives, access_labels, mount_drives
 from sandlease.providers.blaxel.exec import BlaxelExec
 from sandlease.providers.blaxel.failures import (
-    Refused,
     ignoring,
     raise_if_refused,
     state_of,
@@ -34,9 +35,9 @@ _DEFAULT_IMAGE = "blaxel/base-image:latest"
 _DEFAULT_MEBIBYTES = 4096
 
 
-class Sandboxes:
-    def __init__(self, url: str, workspace: str, api_key: str) -> None:
-        """This reads certificates, so run it in a thread."""
+class BlaxelAccount(Account):
+    def __init__(self, url: str, workspace: str, api_key: str, region: str | None) -> None:
+        self._region = region
         tls = httpx.create_ssl_context()
         self._options = {
             "headers": {
@@ -48,13 +49,18 @@ class Sandboxes:
             "verify_ssl": tls,
         }
         self._client = self._connect(sdk.Client, url)
-        self.images = Images(self._client, tls)
-        self.drives = Drives(self._client)
+        self._images = Images(self._client, tls)
+        self._drives = Drives(self._client)
         self._guest_urls: dict[tuple[str, str], str] = {}
 
-    async def create(self, request: Request, region: str | None) -> Created:
+    async def prepare(self, image: Image | None) -> None:
+        """It gives no id, since a setup cache would need snapshots."""
+        if image:
+            await self._images.prepare(image)
+
+    async def create(self, request: Request) -> Created:
         ref, spec = request.ref, request.spec
-        image = await self.images.prepare(spec.image) if spec.image else _DEFAULT_IMAGE
+        image = await self._images.prepare(spec.image) if spec.image else _DEFAULT_IMAGE
         deadline = _after(request.lifetime)
         runtime = {
             "image": image,
@@ -63,18 +69,19 @@ class Sandboxes:
         wanted: Record = {"runtime": runtime, "lifecycle": lifecycle_until(deadline)}
         if network := network_config(spec.network):
             wanted["network"] = network
-        if region := await self.drives.region_for(request, region):
+        if region := await self._drives.region_for(request, self._region):
             wanted["region"] = region
-        labels = labels_for(ref) | access_labels(request)
+        labels = LABELS.of(ref) | access_labels(request)
         await self._submit({"metadata": {"name": ref.key, "labels": labels}, "spec": wanted})
 
+        backoff = Backoff(longest=0.25)
         while True:
             record = await self._read(ref)
             if record is None:
                 raise ProviderUnavailable("Blaxel accepted the sandbox, and then didn't have it")
             if (state := state_of(record)).phase != "starting":
                 break
-            await anyio.sleep(0.25)
+            await backoff.pause()
         if state.phase != "running":
             raise ProviderUnavailable(f"it didn't boot: {state.cause and state.cause.message}")
         if network and not _is_fenced(record):
@@ -97,14 +104,7 @@ class Sandboxes:
             sdk.create_sandbox.asyncio, client=self._client, body=body, create_if_not_exist=True
         )
         with translated():
-            try:
-                await submit()
-            except httpx.TransportError as lost:
-                # The name makes this safe. If it is refused, the first outcome is still unknown.
-                try:
-                    await submit()
-                except Refused:
-                    raise lost from None
+            await resubmitting(submit, httpx.TransportError)
 
     async def find(self, ledger: str) -> list[Ref]:
         found: list[Ref] = []
@@ -116,9 +116,9 @@ class Sandboxes:
             for sandbox in page.data or []:
                 record = sandbox.to_dict()
                 labels = record["metadata"].get("labels") or {}
-                if labels.get(LEDGER_LABEL) == ledger and record.get("status") != "TERMINATED":
+                if labels.get(LABELS.ledger) == ledger and record.get("status") != "TERMINATED":
                     name = record["metadata"]["name"]
-                    if labels.get(KEY_LABEL) == name:  # a fork of ours has our labels too
+                    if labels.get(LABELS.key) == name:  # a fork of ours has our labels too
                         found.append(Ref(name, ledger, name))
             if not (page.meta and page.meta.next_cursor):
                 return found
@@ -129,7 +129,7 @@ class Sandboxes:
         return state_of(record) if record else None
 
     async def destroy(self, ref: Ref) -> None:
-        self.forget(ref)
+        self.disconnect(ref)
         record = await self._read(ref)
         if record and record.get("status") != "DELETING":
             with translated(), ignoring(404):
@@ -150,7 +150,13 @@ class Sandboxes:
         client = self._connect(sdk.GuestClient, url)
         return await BlaxelExec.open(client, command, functools.partial(self._explained, ref))
 
-    def forget(self, ref: Ref) -> None:
+    async def create_drive(self, drive: Ref) -> str:
+        return await self._drives.create(drive, self._region)
+
+    async def delete_drive(self, drive: Ref) -> None:
+        await self._drives.delete(drive)
+
+    def disconnect(self, ref: Ref) -> None:
         self._guest_urls.pop((ref.key, ref.ledger), None)
 
     async def aclose(self) -> None:
@@ -183,11 +189,11 @@ class Sandboxes:
         with translated(), ignoring(404):
             reply = await sdk.get_sandbox.asyncio(ref.key, client=self._client)
             record = sdk.expect(sdk.Sandbox, reply).to_dict()
-            if record.get("status") != "TERMINATED" and is_ours(
+            if record.get("status") != "TERMINATED" and LABELS.match(
                 ref, record["metadata"].get("labels")
             ):
                 return record
-        self.forget(ref)
+        self.disconnect(ref)
         return None
 
 

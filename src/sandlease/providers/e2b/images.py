@@ -1,6 +1,5 @@
 """E2B boots only templates, so each image becomes one. Everything here blocks."""
 
-import hashlib
 import json
 import re
 from pathlib import Path
@@ -12,6 +11,7 @@ from e2b.template.main import TemplateBuilder
 from e2b.template.utils import get_all_files_in_path
 from e2b_dockerfile_utils import parse_dockerfile_ast
 
+from sandlease.contract.common.naming import digest
 from sandlease.errors import ImageRefused
 from sandlease.images import BuildContext
 from sandlease.model.image import Image
@@ -29,7 +29,7 @@ _LEFT_OUT = (
 
 def template_name(image: Image) -> str:
     if image.name:
-        return f"sandlease-{hashlib.sha256(image.name.encode()).hexdigest()[:24]}"
+        return f"sandlease-{digest(image.name.encode())}"
     return f"sandlease-{BuildContext(image).digest()[:24]}"
 
 
