@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import contextlib
-import re
 from collections.abc import Awaitable, Callable
 from typing import Literal
 
@@ -13,12 +12,15 @@ from sandlease.contract.common.refusals import one_line
 from sandlease.contract.process import Exit, Output, Process, Terminal
 from sandlease.contract.shell import scripts
 from sandlease.contract.shell.exec import Exec
+from sandlease.contract.shell.marks import MarkedStream
 from sandlease.contract.values import Fault
-from sandlease.errors import ProviderUnavailable, SandboxGone
+from sandlease.errors import ProviderUnavailable, SandboxGone, SandleaseError
 
 _KILLED = 137
 _REST_OF_MARK_SECONDS = 0.25
 _MAX_BEFORE_START = 64 << 20
+_NO_SPACE = b"No space left on device"
+_DISK_CHECK_SECONDS = 10
 
 
 def out_of_memory(boot: str | None, kills: int) -> Fault:
@@ -26,41 +28,9 @@ def out_of_memory(boot: str | None, kills: int) -> Fault:
     return Fault("OUT_OF_MEMORY", message, id=boot and f"oom-{boot}-{kills}")
 
 
-class _MarkedStream:
-    """Finds the mark in a stream, however the engine has cut it into chunks."""
-
-    def __init__(self, mark: bytes) -> None:
-        self._mark = mark
-        self._line = re.compile(re.escape(mark) + rb" (\d{1,9}) (\d{1,9})\r?\n")
-        self._tail = b""
-        self._released = 0
-        self.number: int | None = None
-        self.memory_kills = 0
-        self.rest = b""
-
-    @property
-    def holding(self) -> bool:
-        return len(self._tail) > self._released
-
-    def feed(self, chunk: bytes) -> bytes:
-        """Return what is surely the command's own output."""
-        if self.number is not None:
-            return b""
-        data, start = self._tail + chunk, self._released
-        end = data.find(self._mark)
-        if end >= 0 and (line := self._line.search(data, end)):
-            self.number, self.memory_kills = int(line[1]), int(line[2])
-            self.rest, self._tail = data[line.end() :], b""
-            return data[start : line.start()]
-        end = data.rfind(self._mark[:1], -len(self._mark) - 22)
-        if end < 0 or not self._mark.startswith(data[end : end + len(self._mark)]):
-            end = len(data)
-        self._tail, self._released = data[end:], max(0, start - end)
-        return data[start:end]
-
-    def release(self) -> bytes:
-        held, self._released = self._tail[self._released :], len(self._tail)
-        return held
+def _disk_full(boot: str | None) -> Fault:
+    message = "the disk that holds the sandbox's files is full"
+    return Fault("DISK_FULL", message, id=boot and f"disk-{boot}")
 
 
 class SupervisedProcess(Process):
@@ -83,19 +53,21 @@ class SupervisedProcess(Process):
         self._tag = tag
         self._on_terminal = on_terminal
         self._run_script = run_script
-        self._streams: dict[Literal["stdout", "stderr"], _MarkedStream] = {
-            "stdout": _MarkedStream(tag.mark),
-            "stderr": _MarkedStream(tag.mark),
+        self._streams: dict[Literal["stdout", "stderr"], MarkedStream] = {
+            "stdout": MarkedStream(tag.mark),
+            "stderr": MarkedStream(tag.mark),
         }
         self._ready: collections.deque[Output] = collections.deque()
         self._awaited: asyncio.Task[Output | Exit] | None = None
         self._sending: set[anyio.CancelScope] = set()
+        self._stderr_tail = b""
+        self._said_no_space = False
         self._pid = 0
         self._exit: Exit | None = None
 
     async def wait_until_started(self) -> int:
         """Return its pid. From here on the command carries its tag, so `kill` can't miss it."""
-        header, said = _MarkedStream(self._tag.mark), bytearray()
+        header, said = MarkedStream(self._tag.mark), bytearray()
         while header.number is None:
             event = await self._raw.receive()
             if isinstance(event, Exit) or len(said) > _MAX_BEFORE_START:
@@ -115,9 +87,18 @@ class SupervisedProcess(Process):
     async def receive(self) -> Output | Exit:
         while not self._ready:
             if self._exit:
-                return self._exit
+                return await self._explained(self._exit)
             await self._advance()
         return self._ready.popleft()
+
+    async def _explained(self, ending: Exit) -> Exit:
+        """A look at the disk costs an exec, so it is made only when a failed command blames it."""
+        if ending.code and self._said_no_space:
+            with anyio.move_on_after(_DISK_CHECK_SECONDS), contextlib.suppress(SandleaseError):
+                if await self._run_script(scripts.DISK_IS_FULL):
+                    ending = Exit(ending.code, (*ending.faults, _disk_full(self._boot)))
+            self._exit, self._said_no_space = ending, False
+        return ending
 
     async def _advance(self) -> None:
         if not self._awaited and any(stream.holding for stream in self._streams.values()):
@@ -140,6 +121,10 @@ class SupervisedProcess(Process):
     def _take(self, output: Output) -> None:
         if data := self._streams[output.stream].feed(output.data):
             self._ready.append(Output(output.stream, data))
+            if output.stream == "stderr":
+                recent = self._stderr_tail + data
+                self._said_no_space |= _NO_SPACE in recent
+                self._stderr_tail = recent[-len(_NO_SPACE) :]
         code, kills = self._streams["stdout"].number, self._streams["stdout"].memory_kills
         if code is not None and (self._on_terminal or self._streams["stderr"].number is not None):
             faults = (out_of_memory(self._boot, kills),) if code and kills else ()

@@ -61,6 +61,12 @@ COUNT_KILLS = """count_kills() {
     _kills=0
 }"""
 
+# Ends early unless the root has under a MiB or no inode left. Some filesystems count no inodes.
+DISK_IS_FULL = f"""{HELPER_ENVIRONMENT}
+set -- $(stat -f -c '%b %a %S %c %d' / 2>/dev/null)
+[ "${{1:-0}}" != 0 ] || exit 1
+[ $(($2 * $3)) -lt 1048576 ] || {{ [ $4 != 0 ] && [ $5 = 0 ]; }} || exit 1"""
+
 # Stops each process as it is found, so that none can fork or lose its parent meanwhile. It uses
 # only builtins, since a guest that needs it may have no room for another process. The exception
 # is gVisor, which shows no limits and is slow to read a byte at a time.

@@ -6,21 +6,22 @@ import contextlib
 import io
 import secrets
 import shlex
+import shutil
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import NoReturn
 
-import anyio
-import anyio.to_thread
+from anyio.to_thread import run_sync
 from msgspec import structs
 
 from sandlease.contract import Command, Fault, Ref, State
 from sandlease.contract.shell import Exec, Shell
 from sandlease.errors import SandboxGone, SandboxPaused
 from sandlease.host.locks import locked
-from sandlease.providers.docker import names
+from sandlease.model.records import Metrics
+from sandlease.providers.docker import inventory, names
 from sandlease.providers.docker.blueprint import ORDERS, STOPPED_EXIT_CODE
 from sandlease.providers.docker.engine import Engine, EngineError, Json, filters
 from sandlease.providers.docker.exec import DROPPED_BYTES, open_exec
@@ -40,8 +41,7 @@ class Container:
 
     @classmethod
     async def look_up(cls, engine: Engine, ref: Ref, root: Path) -> Container | None:
-        details = await engine.find(f"/containers/{ref.native or names.name(ref)}/json")
-        if details and names.carries(details["Config"]["Labels"], ref):
+        if details := await inventory.look_up(engine, ref.native or names.name(ref), ref):
             return cls(engine, ref, root / ref.key, details)
         return None
 
@@ -73,23 +73,50 @@ class Container:
             raise SandboxGone("its container was removed")
         self.details = details
 
-    async def make_folder(self) -> Path:
-        await anyio.to_thread.run_sync(self.folder.mkdir, 0o700, True, True)
-        return self.folder
-
     @contextlib.asynccontextmanager
-    async def held(self) -> AsyncIterator[None]:
+    async def locked(self, name: str, *, wait: bool = True) -> AsyncIterator[bool]:
+        """Take a lock in its folder, and look at the container again."""
+        try:
+            await run_sync(self.folder.mkdir, 0o700, True, True)
+            async with locked(self.folder / name, wait=wait) as is_held:
+                await self.refresh()
+                yield is_held
+        except (SandboxGone, FileNotFoundError):
+            if await self.engine.find(f"/containers/{self.id}/json"):
+                raise
+            # The destroy may be over, and then nothing else would remove the folder.
+            await run_sync(shutil.rmtree, self.folder, True)
+            raise SandboxGone("its container was removed") from None
+
+    def held(self, *, wait: bool = True) -> contextlib.AbstractAsyncContextManager[bool]:
         """Whoever pauses it for a moment holds it meanwhile, so that others know to wait."""
-        async with locked(await self.make_folder() / "held"):
-            await self.refresh()
-            yield
+        return self.locked("held", wait=wait)
+
+    async def pause(self) -> None:
+        async with self.held():
+            if self.status != "paused":
+                await self.post("pause")
+
+    async def resume(self) -> None:
+        async with self.held():
+            if self.status == "paused":
+                await self.post("unpause")
+
+    async def metrics(self) -> Metrics:
+        path = f"/containers/{self.id}"
+        stats = await self.engine.call("GET", f"{path}/stats", params={"stream": 0, "one-shot": 1})
+        sized = await self.engine.call("GET", f"{path}/json", params={"size": 1})
+        return Metrics(
+            cpu_seconds=stats["cpu_stats"]["cpu_usage"]["total_usage"] / 1e9,
+            memory_bytes=stats["memory_stats"].get("usage"),
+            disk_bytes=sized.get("SizeRw"),
+        )
 
     async def state(self) -> State:
         if self.status == "paused":
-            async with locked(await self.make_folder() / "held", wait=False) as nobody_holds_it:
+            async with self.held(wait=False) as nobody_holds_it:
                 if not nobody_holds_it:
                     return State("running")
-                await self.refresh()
         match self.status:
             case "running" | "stopping":
                 return State("running")
@@ -174,21 +201,3 @@ async def put(engine: Engine, container: str, path: str, content: bytes | None) 
         params={"path": parent or "/"},
         content=buffer.getvalue(),
     )
-
-
-async def remove(engine: Engine, details: Json) -> None:
-    path = f"/containers/{details['Id']}"
-    # Podman can't end a container while the output of one of its execs is left unread.
-    for response in list(engine.execs.get(details["Id"], ())):
-        await response.aclose()
-    if engine.is_podman and details["State"]["Paused"]:
-        with contextlib.suppress(EngineError):
-            await engine.call("POST", f"{path}/unpause")
-    with anyio.move_on_after(30):
-        while True:
-            try:
-                return await engine.remove(path, force="1", v="1")
-            except EngineError as error:
-                if error.status != 409:  # somebody else is removing it
-                    raise
-            await anyio.sleep(0.05)

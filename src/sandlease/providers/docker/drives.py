@@ -18,10 +18,10 @@ from sandlease.contract import Ref, Request
 from sandlease.errors import DriveNotFound, InUse, SandboxGone, Unsupported
 from sandlease.host.locks import locked
 from sandlease.model.spec import DriveMount
-from sandlease.providers.docker import names
+from sandlease.providers.docker import inventory, names
 from sandlease.providers.docker.blueprint import bind
 from sandlease.providers.docker.container import Container, put
-from sandlease.providers.docker.engine import Engine, EngineError, Json, filters
+from sandlease.providers.docker.engine import Engine, EngineError, Json
 
 _IN_HELPER = "/.sandlease-drive"
 _GO_FOLDER, _GO_SYMLINK = 1 << 31, 1 << 27
@@ -33,7 +33,7 @@ class Drives:
         self._root = root
 
     async def create(self, drive: Ref) -> str:
-        volume = {"Name": names.name(drive), "Labels": names.labels(drive)}
+        volume = {"Name": names.name(drive), "Labels": names.LABELS.of(drive)}
         return str((await self._engine.call("POST", "/volumes/create", json=volume))["Name"])
 
     async def delete(self, drive: Ref) -> None:
@@ -72,7 +72,7 @@ class Drives:
 
     async def _find(self, drive: Ref) -> Json | None:
         volume: Json | None = await self._engine.find(f"/volumes/{names.name(drive)}")
-        return volume if volume and names.carries(volume["Labels"], drive) else None
+        return volume if volume and names.LABELS.match(drive, volume["Labels"]) else None
 
     async def _get(self, name: str, drive: Ref) -> Json:
         """Left to itself, the engine would quietly mount a new, empty volume."""
@@ -102,11 +102,9 @@ class Drives:
         }
         if not above:
             return []
-        query = {"all": "1"} | filters(label=[f"{names.LEDGER}={ledger}"])
-        listed = await self._engine.call("GET", "/containers/json", params=query)
         writers = []
-        for key in sorted({entry["Labels"].get(names.KEY, "") for entry in listed}):
-            other = await Container.look_up(self._engine, Ref(key, ledger), self._root)
+        for ref in await inventory.find(self._engine, ledger):
+            other = await Container.look_up(self._engine, ref, self._root)
             if other and any(m["RW"] and m["Source"] in above for m in other.details["Mounts"]):
                 writers.append(other)
         return writers
@@ -115,7 +113,7 @@ class Drives:
         helper = names.helper_name(ref)
         config = {
             "Image": image,
-            "Labels": names.labels(ref),
+            "Labels": names.LABELS.of(ref),
             "Entrypoint": ["/never-started"],
             "User": "0:0",
             "HostConfig": {

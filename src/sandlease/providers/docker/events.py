@@ -1,7 +1,6 @@
 """One stream of the engine's events, shared by all who watch a sandbox."""
 
 import asyncio
-import collections
 import contextlib
 import json
 import time
@@ -9,6 +8,7 @@ from collections.abc import AsyncGenerator
 
 import anyio
 
+from sandlease.contract.common.news import Subscribers
 from sandlease.errors import SandleaseError
 from sandlease.providers.docker import names
 from sandlease.providers.docker.engine import Engine, filters, log
@@ -21,7 +21,7 @@ _LOOK_ANYWAY_SECONDS = 60
 class Events:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._watchers: dict[str, set[asyncio.Event]] = collections.defaultdict(set)
+        self._watchers = Subscribers()
         self._following: asyncio.Task[None] | None = None
         self._connected = False
         self.out_of_memory: set[str] = set()
@@ -29,21 +29,19 @@ class Events:
 
     async def watch(self, key: str) -> AsyncGenerator[None]:
         news = asyncio.Event()
-        self._watchers[key].add(news)
         if self._connected:
             news.set()
         if not self._following:
             self._following = asyncio.create_task(self._follow())
         try:
-            while True:
-                with anyio.move_on_after(_LOOK_ANYWAY_SECONDS):
-                    await news.wait()
-                news.clear()
-                yield
+            with self._watchers.including(key, news):
+                while True:
+                    with anyio.move_on_after(_LOOK_ANYWAY_SECONDS):
+                        await news.wait()
+                    news.clear()
+                    yield
         finally:
-            self._watchers[key].remove(news)
-            if not self._watchers[key]:
-                del self._watchers[key]
+            if key not in self._watchers:
                 self.out_of_memory.discard(key)
             if not self._watchers:
                 self.close()
@@ -60,7 +58,7 @@ class Events:
             except (SandleaseError, ValueError) as error:
                 log.debug("the event stream broke: %s", error)
             self._connected = False
-            self._wake(*self._watchers)
+            self._watchers.notify_all()
             await anyio.sleep(_RECONNECT_SECONDS)
 
     async def _read(self) -> None:
@@ -71,7 +69,7 @@ class Events:
         )
         async with self._engine.stream("GET", "/events", params=query, timeout=None) as response:
             self._connected = True
-            self._wake(*self._watchers)
+            self._watchers.notify_all()
             async for line in response.aiter_lines():
                 with contextlib.suppress(KeyError):
                     event = json.loads(line)
@@ -79,9 +77,4 @@ class Events:
                     key = event["Actor"]["Attributes"]["name"].removeprefix(names.PREFIX)
                     if event["Action"] == "oom" and key in self._watchers:
                         self.out_of_memory.add(key)
-                    self._wake(key)
-
-    def _wake(self, *keys: str) -> None:
-        for key in keys:
-            for news in self._watchers.get(key, ()):
-                news.set()
+                    self._watchers.notify(key)

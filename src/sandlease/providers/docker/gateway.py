@@ -18,6 +18,7 @@ from sandlease.contract import Command, Exit
 from sandlease.contract.shell import Exec
 from sandlease.contract.shell.scripts import HELPER_ENVIRONMENT, SH
 from sandlease.errors import SandleaseError
+from sandlease.host import gateways
 from sandlease.host.sockets import socket_address
 from sandlease.network import GUEST_ADDRESS
 from sandlease.providers.docker.blueprint import RUN_FOLDER
@@ -25,7 +26,7 @@ from sandlease.providers.docker.container import ROOT
 from sandlease.providers.docker.endpoint import Endpoint
 from sandlease.providers.docker.engine import Engine
 from sandlease.providers.docker.exec import open_exec
-from sandlease.providers.docker.network import NO_LISTENER, PROXY_SOCKET, READY
+from sandlease.providers.docker.network import NO_LISTENER, PROXY_SOCKET
 
 MAX_CONNECTIONS = 256
 
@@ -99,9 +100,7 @@ class Gateway:
         if isinstance(event, Exit):
             print(NO_LISTENER)
             return
-        print(READY, flush=True)
-        for descriptor in (1, 2):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        gateways.report_ready()
 
         async with anyio.create_task_group() as connections:
             unread = b""
@@ -171,8 +170,7 @@ async def _upload(guest: Exec, proxy: ByteStream) -> None:
 
 
 def main(endpoint: str, container: str, folder: str) -> None:
-    if os.fork():
-        os._exit(0)  # the launcher is left with no child to reap
+    gateways.detach()
     engine = Engine(msgspec.json.decode(endpoint, type=Endpoint))
     anyio.run(Gateway(engine, container, Path(folder)).serve)
 

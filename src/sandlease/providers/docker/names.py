@@ -1,24 +1,14 @@
 """What our containers, images and volumes are called, and how they are told from others."""
 
-from collections.abc import Mapping
-
 from sandlease.contract import Ref
+from sandlease.contract.common.naming import Labels
 
-KEY = "sandlease.key"
-LEDGER = "sandlease.ledger"
+LABELS = Labels("sandlease.")
 ISOLATION = "sandlease.isolation"
 IMAGE_USER = "sandlease.image-user"
 
 PREFIX = "sandlease-"
 REPOSITORY = "localhost/sandlease"
-
-
-def labels(ref: Ref) -> dict[str, str]:
-    return {KEY: ref.key, LEDGER: ref.ledger}
-
-
-def carries(found: Mapping[str, str] | None, ref: Ref) -> bool:
-    return labels(ref).items() <= (found or {}).items()
 
 
 def name(ref: Ref) -> str:

@@ -1,9 +1,6 @@
 """A container's way out. It has no network, and a gateway carries its connections to the proxy."""
 
-import os
 import socket
-import subprocess
-import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -12,15 +9,15 @@ from anyio.to_thread import run_sync
 
 from sandlease.contract import Network
 from sandlease.errors import ProviderUnavailable, Unsupported
-from sandlease.host.locks import locked
+from sandlease.host import gateways
+from sandlease.host.files import write_atomically
 from sandlease.host.sockets import socket_address
 from sandlease.model.records import NetworkRefusal
 from sandlease.network import Proxies, guest_environment, guest_files
 from sandlease.providers.docker.container import ROOT, Container
 
 PROXY_SOCKET = "guest.sock"
-READY = "ready"
-NO_LISTENER = "no listener"
+NO_LISTENER = "the guest has no program that can listen"
 
 _RULES = "network.v1.json"
 
@@ -30,19 +27,32 @@ class Networks:
         self._proxies = Proxies()
 
     async def set_rules(self, container: Container, network: Network) -> None:
-        folder = await container.make_folder()
-        async with locked(folder / "network.lock"):
+        folder = container.folder
+        async with container.locked("network.lock"):
             if network != "none":
                 await self._connect(container, network)
-            await run_sync(_write_rules, folder, network)
+            await run_sync(write_atomically, folder / _RULES, msgspec.json.encode(network))
             await self._proxies.set_rules(folder, network)
+
+    async def change_rules(self, container: Container, network: Network) -> None:
+        """One that is on an engine's network leaves it for good, unless it stays public."""
+        attached = (container.details["NetworkSettings"].get("Networks") or {}).keys() - {"none"}
+        if attached and network == "public":
+            return
+        call, body = container.engine.call, {"Container": container.id}
+        for name in attached:
+            await call("POST", f"/networks/{name}/disconnect", json=body | {"Force": True})
+        if attached and not container.engine.is_podman:
+            # At its next start, Docker would give a container with no network its first one back.
+            await call("POST", "/networks/none/connect", json=body)
+        await self.set_rules(container, network)
 
     async def environment(self, container: Container) -> dict[str, str]:
         """The variables for a command. A gateway that was lost, as in a restart, is replaced."""
         folder = container.folder
         network, connected = await run_sync(lambda: (_read_rules(folder), _proxy_answers(folder)))
         if network != "none" and not connected:
-            async with locked(folder / "network.lock"):
+            async with container.locked("network.lock"):
                 if (network := await run_sync(_read_rules, folder)) != "none":
                     await self._connect(container, network)
         return guest_environment(network)
@@ -63,8 +73,9 @@ class Networks:
         for path, content in (await run_sync(guest_files)).items():
             await files.write(path, _once(content), 0o644)
         # The proxy and the gateway each end when the other's end of this pair closes.
+        path = container.folder / PROXY_SOCKET
         proxys_end, gateways_end = socket.socketpair()
-        with proxys_end, gateways_end, await run_sync(_listen, container.folder) as listener:
+        with proxys_end, gateways_end, await run_sync(gateways.listen, path) as listener:
             await self._proxies.start(
                 container.folder, network, listener.fileno(), proxys_end.fileno()
             )
@@ -83,18 +94,6 @@ def _read_rules(folder: Path) -> Network:
     return msgspec.convert(rules, Network)  # type: ignore[no-any-return]
 
 
-def _write_rules(folder: Path, network: Network) -> None:
-    draft = folder / f"{_RULES}.new"
-    draft.write_bytes(msgspec.json.encode(network))
-    draft.replace(folder / _RULES)
-
-
-def _listen(folder: Path) -> socket.socket:
-    (folder / PROXY_SOCKET).unlink(missing_ok=True)
-    with socket_address(folder / PROXY_SOCKET) as address:
-        return socket.create_server(address, family=socket.AF_UNIX, backlog=1024)
-
-
 def _proxy_answers(folder: Path) -> bool:
     try:
         with (
@@ -110,21 +109,12 @@ def _proxy_answers(folder: Path) -> bool:
 def _launch_gateway(container: Container, lifeline: socket.socket) -> None:
     endpoint = msgspec.json.encode(container.engine.endpoint).decode()
     module = "sandlease.providers.docker.gateway"
-    inherited = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
-    said = subprocess.run(
-        [sys.executable, "-P", "-m", module, endpoint, container.id, container.folder],
-        stdin=lifeline.fileno(),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        cwd="/",
-        env=inherited | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
-        start_new_session=True,
-    ).stdout.decode(errors="replace")
-    last_line = said.strip().rpartition("\n")[2]
-    if last_line == NO_LISTENER:
+    try:
+        gateways.launch(module, endpoint, container.id, container.folder, stdin=lifeline.fileno())
+    except ProviderUnavailable as error:
+        if not str(error).endswith(NO_LISTENER):
+            raise
         raise Unsupported(
             "for a filtered network, the image needs mkfifo and one of perl, python3 and BusyBox's "
             "nc. Add one, or accept an unfiltered network with the setting unfiltered_network"
-        )
-    if last_line != READY:
-        raise ProviderUnavailable(f"the sandbox's network gateway didn't start: {last_line}")
+        ) from None

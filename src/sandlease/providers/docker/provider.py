@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import shutil
 from collections.abc import AsyncGenerator
 from functools import cached_property
@@ -29,21 +28,35 @@ from sandlease.contract import (
     Spec,
     State,
 )
+from sandlease.contract.common.loading import Lazy
 from sandlease.contract.shell import ShellFiles
-from sandlease.errors import SandboxGone, SandleaseError, Unsupported
+from sandlease.errors import SandboxGone, SandleaseError
 from sandlease.model.image import Image, parse_image
 from sandlease.model.records import Metrics, NetworkRefusal
 from sandlease.network import HOST_VARIABLES, check_upstream
-from sandlease.providers.docker import blueprint, boot, names
-from sandlease.providers.docker.container import Container, remove
+from sandlease.providers.docker import blueprint, boot, diagnosis, inventory, names
+from sandlease.providers.docker.container import Container
 from sandlease.providers.docker.drives import Drives
-from sandlease.providers.docker.endpoint import find_endpoint
-from sandlease.providers.docker.engine import Engine, Json, filters
+from sandlease.providers.docker.endpoint import Endpoint, find_endpoint
+from sandlease.providers.docker.engine import Engine, Json
 from sandlease.providers.docker.events import Events
 from sandlease.providers.docker.images import Images
 from sandlease.providers.docker.network import Networks
 from sandlease.providers.docker.seccomp import profile_without_setuid
 from sandlease.providers.docker.snapshots import Snapshots
+
+
+class _Parts:
+    """All that works on one engine."""
+
+    def __init__(self, endpoint: Endpoint, home: Path) -> None:
+        self.engine = Engine(endpoint)
+        self.root = home / "docker"
+        self.images = Images(self.engine, home)
+        self.snapshots = Snapshots(self.engine, self.root)
+        self.drives = Drives(self.engine, self.root)
+        self.events = Events(self.engine)
+        self.networks = Networks()
 
 
 class DockerProvider(Provider):
@@ -67,34 +80,35 @@ class DockerProvider(Provider):
     environment = ("DOCKER_", *HOST_VARIABLES)
 
     def scope(self) -> str:
-        return self._engine.endpoint.url
+        return self._endpoint.url
 
     async def check(self, spec: Spec) -> None:
-        engine = await self._connect()
-        blueprint.refuse_the_unenforceable(spec, engine, await engine.info(), self.gvisor_runtime)
-        if spec.network != "none" and not self._is_unfiltered(spec.network):
+        parts = await self._parts()
+        info = await parts.engine.info()
+        diagnosis.refuse_the_unenforceable(spec, parts.engine, info, self.gvisor_runtime)
+        if self._is_filtered(spec.network):
             check_upstream()
         if spec.image:
-            await self._images.check(spec.image)
+            await parts.images.check(spec.image)
 
     async def prepare(self, image: Image | None) -> str:
         return str((await self._resolve(image))["Id"])
 
     async def create(self, request: Request) -> Created:
-        engine, spec = await self._connect(), request.spec
+        parts, spec = await self._parts(), request.spec
         if request.snapshot:
-            image = await self._snapshots.get(request.snapshot)
+            image = await parts.snapshots.get(request.snapshot)
         else:
             image = await self._resolve(spec.image)
         config = await self._configure(request, image)
-        async with self._drives.mounts(request, image["Id"]) as mounts:
+        async with parts.drives.mounts(request, image["Id"]) as mounts:
             config["HostConfig"]["Mounts"] += mounts
-            native = await boot.create(engine, request.ref, config)
+            native = await boot.create(parts.engine, request.ref, config)
             container = await self._container(structs.replace(request.ref, native=native))
             await boot.start(container)
         await boot.furnish(container, spec)
-        if spec.network != "none" and not self._is_unfiltered(spec.network):
-            await self._networks.set_rules(container, spec.network)
+        if self._is_filtered(spec.network):
+            await parts.networks.set_rules(container, spec.network)
         return Created(
             workdir=config["WorkingDir"],
             native=native,
@@ -103,55 +117,48 @@ class DockerProvider(Provider):
         )
 
     async def restart(self, request: Request) -> None:
-        container = await self._container(request.ref)
-        await self._networks.stop(container.folder)
-        async with self._drives.mounts(request, container.details["Image"]):
+        parts, container = await self._parts(), await self._container(request.ref)
+        await parts.networks.stop(container.folder)
+        async with parts.drives.mounts(request, container.details["Image"]):
             await boot.start(container)
         await boot.furnish(container, request.spec)
 
     async def find(self, ledger: str) -> list[Ref]:
-        engine = await self._connect()
-        query = {"all": "1"} | filters(label=[f"{names.LEDGER}={ledger}"])
-        refs = set()
-        for entry in await engine.call("GET", "/containers/json", params=query):
-            ref = Ref(entry["Labels"].get(names.KEY, ""), ledger)
-            # Whatever a user runs from a snapshot's image inherits its labels, but not our name.
-            if {f"/{names.name(ref)}", f"/{names.helper_name(ref)}"} & set(entry["Names"] or ()):
-                refs.add(ref)
-        return list(refs)
+        return await inventory.find((await self._parts()).engine, ledger)
 
     async def inspect(self, ref: Ref) -> State | None:
-        if container := await Container.look_up(await self._connect(), ref, self._root):
+        parts = await self._parts()
+        if container := await Container.look_up(parts.engine, ref, parts.root):
             with contextlib.suppress(SandboxGone):
                 state = await container.state()
-                if ref.key in self._events.out_of_memory and container.status == "running":
+                if ref.key in parts.events.out_of_memory and container.status == "running":
                     with contextlib.suppress(SandleaseError), anyio.move_on_after(10):
-                        self._events.out_of_memory.remove(ref.key)
+                        parts.events.out_of_memory.remove(ref.key)
                         return State("running", faults=await container.shell.memory_faults())
                 return state
-        has_folder = await run_sync((self._root / ref.key).exists)
-        return State("deleting") if has_folder or await self._helper(ref) else None
+        has_folder = await run_sync((parts.root / ref.key).exists)
+        if has_folder or await inventory.look_up(parts.engine, names.helper_name(ref), ref):
+            return State("deleting")
+        return None
 
     async def destroy(self, ref: Ref) -> None:
-        engine = await self._connect()
-        if container := await Container.look_up(engine, ref, self._root):
-            await remove(engine, container.details)
-        if helper := await self._helper(ref):
-            await remove(engine, helper)
-        folder = self._root / ref.key
+        parts = await self._parts()
+        for name in (ref.native or names.name(ref), names.helper_name(ref)):
+            if details := await inventory.look_up(parts.engine, name, ref):
+                await inventory.remove(parts.engine, details)
+        folder = parts.root / ref.key
         if await run_sync(folder.exists):
-            await self._networks.stop(folder)
-            await run_sync(functools.partial(shutil.rmtree, folder, ignore_errors=True))
+            await parts.networks.stop(folder)
+            await run_sync(shutil.rmtree, folder, True)
 
     async def watch(self, ref: Ref) -> AsyncGenerator[None]:
-        await self._connect()
-        async with contextlib.aclosing(self._events.watch(ref.key)) as news:
+        async with contextlib.aclosing((await self._parts()).events.watch(ref.key)) as news:
             async for _ in news:
                 yield
 
     async def start(self, ref: Ref, command: Command) -> Process:
-        container = await self._container(ref)
-        env = await self._networks.environment(container) | command.env
+        parts, container = await self._parts(), await self._container(ref)
+        env = await parts.networks.environment(container) | command.env
         return await boot.start_command(container, structs.replace(command, env=env))
 
     def files(self, ref: Ref, user: str | None) -> Files:
@@ -164,155 +171,89 @@ class DockerProvider(Provider):
         return await (await self._container(ref)).shell.dial(port)
 
     async def set_network(self, ref: Ref, network: Network) -> None:
-        container = await self._container(ref)
-        attached = (container.details["NetworkSettings"].get("Networks") or {}).keys() - {"none"}
-        if attached and network == "public":
-            return
-        call, body = container.engine.call, {"Container": container.id}
-        for name in attached:
-            await call("POST", f"/networks/{name}/disconnect", json=body | {"Force": True})
-        if attached and not container.engine.is_podman:
-            # At its next start, Docker would give a container with no network its first one back.
-            await call("POST", "/networks/none/connect", json=body)
-        await self._networks.set_rules(container, network)
+        await (await self._parts()).networks.change_rules(await self._container(ref), network)
 
     async def network_refusals(self, ref: Ref) -> list[NetworkRefusal]:
-        await self._connect()
-        return await self._networks.refusals(self._root / ref.key)
+        parts = await self._parts()
+        return await parts.networks.refusals(parts.root / ref.key)
 
     async def metrics(self, ref: Ref) -> Metrics:
-        container = await self._container(ref)
-        path, call = f"/containers/{container.id}", container.engine.call
-        stats = await call("GET", f"{path}/stats", params={"stream": "0", "one-shot": "1"})
-        sized = await call("GET", f"{path}/json", params={"size": "1"})
-        return Metrics(
-            cpu_seconds=stats["cpu_stats"]["cpu_usage"]["total_usage"] / 1e9,
-            memory_bytes=stats["memory_stats"].get("usage"),
-            disk_bytes=sized.get("SizeRw"),
-        )
+        return await (await self._container(ref)).metrics()
 
     async def pause(self, ref: Ref) -> None:
-        container = await self._container(ref)
-        async with container.held():
-            if container.status != "paused":
-                await container.post("pause")
+        await (await self._container(ref)).pause()
 
     async def resume(self, ref: Ref) -> None:
-        container = await self._container(ref)
-        async with container.held():
-            if container.status == "paused":
-                await container.post("unpause")
+        await (await self._container(ref)).resume()
 
     async def snapshot(self, ref: Ref, snapshot: Ref) -> str:
-        container = await self._container(ref)
-        return await self._snapshots.take(container, snapshot)
+        return await (await self._parts()).snapshots.take(await self._container(ref), snapshot)
 
     async def delete_snapshot(self, snapshot: Ref) -> None:
-        await self._connect()
-        await self._snapshots.delete(snapshot)
+        await (await self._parts()).snapshots.delete(snapshot)
 
     async def export_snapshot(self, snapshot: Ref, tag: str, path: Path) -> None:
-        await self._connect()
-        await self._snapshots.export(snapshot, tag, path)
+        await (await self._parts()).snapshots.export(snapshot, tag, path)
 
     async def create_drive(self, drive: Ref) -> str:
-        await self._connect()
-        return await self._drives.create(drive)
+        return await (await self._parts()).drives.create(drive)
 
     async def delete_drive(self, drive: Ref) -> None:
-        await self._connect()
-        await self._drives.delete(drive)
+        await (await self._parts()).drives.delete(drive)
 
     async def diagnose(self) -> list[Check]:
         try:
-            engine = await self._connect()
-            info = await engine.info(fresh=True)
+            return await diagnosis.diagnose((await self._parts()).engine, self.gvisor_runtime)
         except SandleaseError as error:
-            return [
-                Check("engine", False, str(error), "start Docker or Podman, or set DOCKER_HOST")
-            ]
-        product = "Podman" if engine.is_podman else "Docker"
-        checks = [Check("engine", True, f"{product} {info['ServerVersion']} at {self.scope()}")]
-        try:
-            limited = Spec(memory=1 << 30, cpus=1, pids=100)
-            blueprint.refuse_the_unenforceable(limited, engine, info, self.gvisor_runtime)
-        except Unsupported as error:
-            return [*checks, Check("limits", False, *str(error).split(": ", 1))]
-        return [*checks, Check("limits", True, "it enforces memory, cpus and pids")]
+            fix = "start Docker or Podman, or set DOCKER_HOST"
+            return [Check("engine", False, str(error), fix)]
 
     async def aclose(self) -> None:
-        if "_engine" in vars(self):
-            self._events.close()
-            self._networks.close()
-            await self._engine.aclose()
+        if parts := self._parts.take():
+            parts.events.close()
+            parts.networks.close()
+            await parts.engine.aclose()
 
-    async def _connect(self) -> Engine:
-        """Finding the engine and the home reads files, so the first look is made in a thread."""
-        if not {"_engine", "_root"} <= vars(self).keys():
-            await run_sync(lambda: (self._engine, self._root))
-        return self._engine
+    @cached_property
+    def _endpoint(self) -> Endpoint:
+        return find_endpoint(self.host, self.context)
+
+    @cached_property
+    def _parts(self) -> Lazy[_Parts]:
+        """Finding the engine and the home reads files, so that is done in a thread."""
+        return Lazy(lambda: run_sync(lambda: _Parts(self._endpoint, self.home)))
 
     async def _container(self, ref: Ref) -> Container:
-        if container := await Container.look_up(await self._connect(), ref, self._root):
+        parts = await self._parts()
+        if container := await Container.look_up(parts.engine, ref, parts.root):
             return container
         raise SandboxGone("its container was removed")
 
-    async def _helper(self, ref: Ref) -> Json | None:
-        details: Json | None = await self._engine.find(f"/containers/{names.helper_name(ref)}/json")
-        return details if details and names.carries(details["Config"]["Labels"], ref) else None
-
     async def _resolve(self, image: Image | None) -> Json:
-        await self._connect()
-        return await self._images.resolve(image or await run_sync(parse_image, self.default_image))
+        image = image or await run_sync(parse_image, self.default_image)
+        return await (await self._parts()).images.resolve(image)
 
     async def _configure(self, request: Request, image: Json) -> Json:
-        config = blueprint.configure(request, image, await self._engine.info())
+        parts = await self._parts()
+        config = blueprint.configure(request, image, await parts.engine.info())
         host, spec = config["HostConfig"], request.spec
         if self.cgroup_parent:
             host["CgroupParent"] = self.cgroup_parent
         if spec.isolation == "gvisor":
             host["Runtime"] = self.gvisor_runtime
-        if self._is_unfiltered(spec.network):
+        if spec.network == "public" and not self._is_filtered(spec.network):
             host["NetworkMode"] = self.unfiltered_network
         if blueprint.writes_to_host(spec):
             profile = profile_without_setuid()
-            if self._engine.is_podman:  # which takes only a path
-                profile = await run_sync(
-                    _keep, self._root / request.ref.key / "seccomp.json", profile
-                )
+            if parts.engine.is_podman:  # which takes only a path
+                path = parts.root / request.ref.key / "seccomp.json"
+                profile = await run_sync(_keep, path, profile)
             host["SecurityOpt"].append(f"seccomp={profile}")
         return config
 
-    def _is_unfiltered(self, network: Network) -> bool:
-        return network == "public" and self.unfiltered_network is not None
-
-    @cached_property
-    def _engine(self) -> Engine:
-        return Engine(find_endpoint(self.host, self.context))
-
-    @cached_property
-    def _root(self) -> Path:
-        return self.home / "docker"
-
-    @cached_property
-    def _images(self) -> Images:
-        return Images(self._engine, self.home)
-
-    @cached_property
-    def _snapshots(self) -> Snapshots:
-        return Snapshots(self._engine, self._root)
-
-    @cached_property
-    def _drives(self) -> Drives:
-        return Drives(self._engine, self._root)
-
-    @cached_property
-    def _events(self) -> Events:
-        return Events(self._engine)
-
-    @cached_property
-    def _networks(self) -> Networks:
-        return Networks()
+    def _is_filtered(self, network: Network) -> bool:
+        """Whether it goes through the proxy."""
+        return network != "none" and (network != "public" or self.unfiltered_network is None)
 
 
 def _keep(path: Path, text: str) -> str:

@@ -32,7 +32,9 @@ class Snapshots:
         image: Json | None = await self._engine.find(
             f"/images/{names.snapshot_name(snapshot)}/json"
         )
-        return image if image and names.carries(image["Config"].get("Labels"), snapshot) else None
+        return (
+            image if image and names.LABELS.match(snapshot, image["Config"].get("Labels")) else None
+        )
 
     async def get(self, snapshot: Ref) -> Json:
         if image := await self.find(snapshot):
@@ -54,7 +56,7 @@ class Snapshots:
             "Cmd": config.get("Cmd") or ([] if config.get("Entrypoint") else ["/bin/sh"]),
             "User": config.get("User") or "0",
             "StopSignal": config.get("StopSignal") or "SIGTERM",
-            "Labels": names.labels(snapshot),
+            "Labels": names.LABELS.of(snapshot),
         }
         repository, _, tag = names.snapshot_name(snapshot).rpartition(":")
         query = {"container": container.id, "repo": repository, "tag": tag}

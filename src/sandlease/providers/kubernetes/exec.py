@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from sandlease.contract import Command, Exit, Output, Terminal
+from sandlease.contract.common.refusals import one_line
 from sandlease.contract.shell import Exec
 from sandlease.errors import ProviderUnavailable, SandleaseError, Unsupported
 from sandlease.providers.kubernetes import scripts
@@ -44,11 +45,11 @@ class PodExec(Exec):
                 await self.send(scripts.variables(command))
 
     async def _await_greeting(self) -> None:
-        stdout = stderr = b""
+        stdout, stderr = bytearray(), bytearray()
         while not (greeting := _GREETING.search(stdout, 0, 1 << 16)):
             event = await self._next()
             if isinstance(event, Exit) or len(stdout) + len(stderr) > _MAX_EARLY:
-                said = " ".join((stdout + stderr)[:500].decode(errors="replace").split())
+                said = one_line((stdout + stderr)[:500].decode(errors="replace"), 500)
                 if event == Exit(scripts.REFUSED):
                     raise Unsupported(said)
                 problem = f"the pod couldn't start a command: {said or 'it gave no reason'}"
@@ -57,7 +58,7 @@ class PodExec(Exec):
                 stdout += event.data
             else:
                 stderr += event.data  # The command's own can overtake the greeting.
-        early = Output("stdout", stdout[greeting.end() :]), Output("stderr", stderr)
+        early = Output("stdout", bytes(stdout[greeting.end() :])), Output("stderr", bytes(stderr))
         self._early.extend(output for output in early if output.data)
 
     async def receive(self) -> Output | Exit:

@@ -10,13 +10,12 @@ import anyio
 
 from sandlease.contract import Created, Ref, Request, State
 from sandlease.errors import ProviderUnavailable, SandboxGone, SandleaseError, Unsupported
-from sandlease.providers.kubernetes import diagnosis, manifests, scripts
+from sandlease.providers.kubernetes import manifests, scripts, state
 from sandlease.providers.kubernetes.client import Absent, Client, Query
 from sandlease.providers.kubernetes.guest import Guest
 from sandlease.providers.kubernetes.mirror import Mirror
 from sandlease.providers.kubernetes.objects import (
-    KEY_LABEL,
-    LEDGER_LABEL,
+    LABELS,
     Event,
     Job,
     NetworkPolicy,
@@ -32,11 +31,11 @@ _REMOVAL_SECONDS = 45.0
 
 
 def _of_ledger(ledger: str) -> Query:
-    return [("labelSelector", f"{LEDGER_LABEL}={ledger}")]
+    return [("labelSelector", f"{LABELS.ledger}={ledger}")]
 
 
 def _of_sandbox(ref: Ref) -> Query:
-    return [("labelSelector", f"{LEDGER_LABEL}={ref.ledger},{KEY_LABEL}={ref.key}")]
+    return [("labelSelector", f"{LABELS.ledger}={ref.ledger},{LABELS.key}={ref.key}")]
 
 
 class Jobs:
@@ -85,7 +84,7 @@ class Jobs:
 
     async def renew(self, ref: Ref, lifetime: float | None) -> float | None:
         job, now = await self._job(ref), time.time()
-        if job is None or job.ending:
+        if job is None or job.ending or job.destroying:
             raise SandboxGone("the sandbox's Job has ended")
         # Both times are the cluster's, so a wrong clock here can't shorten the deadline.
         elapsed = now + self.client.clock_offset - job.started_at
@@ -103,7 +102,7 @@ class Jobs:
         # The Job is read second, so that it is at least as new as the pod that it must explain.
         pod, job = await self._pod(ref), await self._job(ref)
         if job:
-            return diagnosis.state_of(job, pod or self._last_of_pod(ref))
+            return state.state_of(job, pod or self._last_of_pod(ref))
         for kind in (Pod, Secret, NetworkPolicy):
             if await self._any(kind, ref):
                 return State("deleting")
@@ -149,7 +148,7 @@ class Jobs:
 
     async def _job(self, ref: Ref) -> Job | None:
         job = await self.client.get(Job, ref.key)
-        return job if job and job.metadata.labels.get(LEDGER_LABEL) == ref.ledger else None
+        return job if job and job.metadata.labels.get(LABELS.ledger) == ref.ledger else None
 
     async def _pod(self, ref: Ref) -> Pod | None:
         return next(iter((await self.client.list(Pod, _of_sandbox(ref))).items), None)
@@ -161,7 +160,7 @@ class Jobs:
         """What the watch last saw of a pod that is gone, if that tells how it ended."""
         mirror = self._pods(ref)
         seen = [mirror.departed(ref.key), *mirror.present(ref.key)]
-        return next((pod for pod in seen if pod and diagnosis.has_ended(pod)), None)
+        return next((pod for pod in seen if pod and state.has_ended(pod)), None)
 
     async def _pod_name(self, ref: Ref) -> str:
         if ref.native:
@@ -173,12 +172,12 @@ class Jobs:
     async def _dies_within(self, ref: Ref, seconds: float) -> bool:
         mirror = self._pods(ref)
         if not await self._wait(
-            ref, lambda: all(map(diagnosis.has_ended, mirror.present(ref.key))), seconds
+            ref, lambda: all(map(state.has_ended, mirror.present(ref.key))), seconds
         ):
             return False
         with contextlib.suppress(SandleaseError):  # A watch that lags may only have missed it.
             pod = await self._pod(ref)
-            return pod is None or diagnosis.has_ended(pod)
+            return pod is None or state.has_ended(pod)
         return False
 
     async def _wait(self, ref: Ref, condition: Callable[[], bool], seconds: float) -> bool:
@@ -240,11 +239,11 @@ class Jobs:
             if pods.failure and not pods.failure.retryable:
                 raise pods.failure
             if pod := next(iter(pods.present(key)), pods.departed(key)):
-                if error := diagnosis.why_pod_wont_start(pod, image, settings.wait_for_nodes):
+                if error := state.why_pod_wont_start(pod, image, settings.wait_for_nodes):
                     raise error
                 if pod.container.running:
                     return pod
             for warning in self._warnings.present(key):
-                if error := diagnosis.why_job_wont_start(warning):
+                if error := state.why_job_wont_start(warning):
                     raise error
             await news.wait()

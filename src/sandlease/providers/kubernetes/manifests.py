@@ -6,11 +6,10 @@ import re
 from typing import Any
 
 from sandlease.contract import Ref, Request, Spec
-from sandlease.providers.kubernetes import policy, scripts
+from sandlease.providers.kubernetes import network, scripts
 from sandlease.providers.kubernetes.objects import (
     DESTROYING_ANNOTATION,
-    KEY_LABEL,
-    LEDGER_LABEL,
+    LABELS,
     Job,
     Pod,
 )
@@ -84,10 +83,10 @@ def secret(request: Request, owner: Job) -> Manifest:
 
 
 def network_policy(request: Request, owner: Job) -> Manifest:
-    pod = {"podSelector": {"matchLabels": {KEY_LABEL: request.ref.key}}}
+    pod = {"podSelector": {"matchLabels": {LABELS.key: request.ref.key}}}
     return {
         "metadata": _metadata(request.ref, owner),
-        "spec": pod | policy.traffic_rules(request.spec.network),
+        "spec": pod | network.traffic_rules(request.spec.network),
     }
 
 
@@ -103,11 +102,7 @@ def volume_claim(drive: Ref, settings: Settings) -> Manifest:
 
 
 def _labels(ref: Ref) -> dict[str, str]:
-    return {
-        "app.kubernetes.io/managed-by": "sandlease",
-        KEY_LABEL: ref.key,
-        LEDGER_LABEL: ref.ledger,
-    }
+    return {"app.kubernetes.io/managed-by": "sandlease"} | LABELS.of(ref)
 
 
 def _metadata(ref: Ref, owner: Job | None = None) -> Manifest:
@@ -124,7 +119,7 @@ def _pod(request: Request, settings: Settings) -> Manifest:
         "topologyKey": "kubernetes.io/hostname",
         "maxSkew": 1,
         "whenUnsatisfiable": "ScheduleAnyway",
-        "labelSelector": {"matchLabels": {LEDGER_LABEL: request.ref.ledger}},
+        "labelSelector": {"matchLabels": {LABELS.ledger: request.ref.ledger}},
     }
     claims = sorted({request.drives[mount.drive].key for mount in request.spec.drives})
     return {

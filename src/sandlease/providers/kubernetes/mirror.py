@@ -8,6 +8,7 @@ import random
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
+from sandlease.contract.common.news import Subscribers
 from sandlease.errors import SandleaseError
 from sandlease.providers.kubernetes.client import Client, Query
 from sandlease.providers.kubernetes.objects import Object
@@ -33,7 +34,7 @@ class Mirror(Generic[T]):
         self._query = query
         self._objects: dict[str, dict[str, T]] = {}
         self._departed: dict[str, T] = {}
-        self._subscribers: dict[str, set[asyncio.Event]] = {}
+        self._subscribers = Subscribers()
         self._task: asyncio.Task[None] | None = None
 
     def present(self, key: str) -> list[T]:
@@ -46,16 +47,11 @@ class Mirror(Generic[T]):
     @contextlib.contextmanager
     def subscribed(self, key: str, news: asyncio.Event) -> Iterator[None]:
         """Set `news` whenever this key's objects, `synced` or `failure` change."""
-        self._subscribers.setdefault(key, set()).add(news)
         if self._task is None or self._task.done():
             self.failure = None
             self._task = asyncio.create_task(self._follow(), context=contextvars.Context())
-        try:
+        with self._subscribers.including(key, news):
             yield
-        finally:
-            self._subscribers[key].remove(news)
-            if not self._subscribers[key]:
-                del self._subscribers[key]
 
     async def aclose(self) -> None:
         if self._task:
@@ -75,7 +71,7 @@ class Mirror(Generic[T]):
                 logger.debug("the watch on %s broke: %s", self._kind.plural, error)
                 self.synced, self.failure = False, error
                 if not error.retryable:
-                    self._notify(*self._subscribers)
+                    self._subscribers.notify_all()
                 await asyncio.sleep(pause * random.uniform(1, 2))
                 pause = min(pause * 2, 5)
         self.synced = False
@@ -87,7 +83,7 @@ class Mirror(Generic[T]):
         for item in listing.items:
             self._objects.setdefault(item.key, {})[item.metadata.name] = item
         self.synced, self.failure = True, None
-        self._notify(*self._subscribers)
+        self._subscribers.notify_all()
         return listing.metadata.resource_version
 
     async def _watch(self, version: str) -> str:
@@ -100,7 +96,7 @@ class Mirror(Generic[T]):
                 self._objects.setdefault(item.key, {})[item.metadata.name] = item
                 if change == "DELETED":
                     self._remove(item)
-                self._notify(item.key)
+                self._subscribers.notify(item.key)
         return version
 
     def _remove(self, item: T) -> None:
@@ -110,8 +106,3 @@ class Mirror(Generic[T]):
         self._departed[item.key] = item
         if len(self._departed) > _DEPARTED_KEPT:
             del self._departed[next(iter(self._departed))]
-
-    def _notify(self, *keys: str) -> None:
-        for key in keys:
-            for news in self._subscribers.get(key, ()):
-                news.set()

@@ -5,8 +5,9 @@ from typing import ClassVar, Generic, TypeVar
 
 from msgspec import Struct, field
 
-KEY_LABEL = "sandlease/key"
-LEDGER_LABEL = "sandlease/ledger"
+from sandlease.contract.common.naming import Labels
+
+LABELS = Labels("sandlease/")
 DESTROYING_ANNOTATION = "sandlease/destroying"
 
 
@@ -35,7 +36,7 @@ class Object(_Fields):
     @property
     def key(self) -> str:
         """The key of the sandbox that this belongs to."""
-        return self.metadata.labels.get(KEY_LABEL, "")
+        return self.metadata.labels.get(LABELS.key, "")
 
 
 class Condition(_Fields):

@@ -3,44 +3,38 @@
 import math
 
 import anyio
-from anyio.abc import ByteStream
 
+from sandlease.contract.common.streams import PieceStream
 from sandlease.providers.kubernetes.channels import Channels
 
 _DATA = 0
 _LINGER_SECONDS = 10
 
 
-class ForwardedPort(ByteStream):
+class ForwardedPort(PieceStream):
     def __init__(self, channels: Channels) -> None:
+        super().__init__()
         self._channels = channels
         self._announced: set[int] = set()
-        self._received = b""
         self._patience = math.inf
         self._waiting = anyio.CancelScope()
 
-    async def receive(self, max_bytes: int = 65536) -> bytes:
-        while not self._received:
-            message = None
-            with anyio.move_on_after(self._patience) as self._waiting:
-                message = await self._channels.receive()
-            if message is None:
-                raise anyio.EndOfStream
-            channel, data = message
-            if channel not in self._announced:
-                self._announced.add(channel)  # Each stream opens with the port's number.
-            elif channel == _DATA:
-                self._received = data
-            else:
-                raise anyio.BrokenResourceError(data.decode(errors="replace"))
-        data, self._received = self._received[:max_bytes], self._received[max_bytes:]
+    async def receive_piece(self) -> bytes:
+        message = None
+        with anyio.move_on_after(self._patience) as self._waiting:
+            message = await self._channels.receive()
+        if message is None:
+            raise anyio.EndOfStream
+        channel, data = message
+        if channel not in self._announced:
+            self._announced.add(channel)  # Each stream opens with the port's number.
+            return b""
+        if channel != _DATA:
+            raise anyio.BrokenResourceError(data.decode(errors="replace"))
         return data
 
-    async def send(self, item: bytes) -> None:
-        try:
-            await self._channels.send(_DATA, item)
-        except BrokenPipeError as error:
-            raise anyio.BrokenResourceError from error
+    async def send_piece(self, data: bytes) -> None:
+        await self._channels.send(_DATA, data)
 
     async def send_eof(self) -> None:
         # The protocol has no half-close, so the server only learns of it once it has gone quiet.

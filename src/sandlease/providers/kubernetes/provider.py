@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import functools
 import importlib
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, ClassVar
 
-import anyio
 from anyio.abc import ByteStream
+from anyio.to_thread import run_sync
 
 from sandlease.contract import (
     Capability,
@@ -24,11 +23,12 @@ from sandlease.contract import (
     Spec,
     State,
 )
+from sandlease.contract.common.loading import Lazy, needing_extra
 from sandlease.contract.shell import ShellFiles
 from sandlease.errors import SandleaseError, Unsupported
 from sandlease.model.records import Metrics
 from sandlease.model.spec import Isolation
-from sandlease.providers.kubernetes import manifests, policy
+from sandlease.providers.kubernetes import manifests, network
 from sandlease.providers.kubernetes.objects import Job, VolumeClaim
 from sandlease.providers.kubernetes.settings import Settings
 
@@ -41,17 +41,6 @@ _POLICY_ADVICE = (
     "doesn't), say so with `enforces_network_policy = true` under [providers.kubernetes], or "
     "SANDLEASE_KUBERNETES_ENFORCES_NETWORK_POLICY=true"
 )
-
-
-def _require(*modules: str) -> None:
-    try:
-        for module in modules:
-            importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise Unsupported(
-            f"the kubernetes provider needs the package {error.name}. "
-            "In the Sandlease checkout, run: pip install '.[kubernetes]'"
-        ) from None
 
 
 class KubernetesProvider(Settings):
@@ -79,11 +68,6 @@ class KubernetesProvider(Settings):
         "GOOGLE_APPLICATION_CREDENTIALS",
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._opened: Jobs | None = None
-        self._opening = asyncio.Lock()
-
     def scope(self) -> str:
         return f"{self._target.cluster.server} namespace {self._target.namespace}"
 
@@ -94,7 +78,7 @@ class KubernetesProvider(Settings):
                 f"network={spec.network!r} needs a NetworkPolicy, which a cluster may silently "
                 f"ignore. {_POLICY_ADVICE}"
             )
-        policy.traffic_rules(spec.network)
+        network.traffic_rules(spec.network)
         self.runtime_for(spec.isolation)
         # An outage found here leaves no create of unknown outcome to clean up after.
         await client.first_page(Job, [], 1)
@@ -157,16 +141,14 @@ class KubernetesProvider(Settings):
         return [*checks, Check("network policy", False, "not known to be enforced", _POLICY_ADVICE)]
 
     async def aclose(self) -> None:
-        opened, self._opened = self._opened, None
-        self._opening = asyncio.Lock()
-        if opened:
-            await opened.aclose()
+        if jobs := self._jobs.take():
+            await jobs.aclose()
 
     @functools.cached_property
     def _target(self) -> Target:
         """Read once, so that a later `kubectl config use-context` can't move this provider."""
-        _require("yaml")
-        from sandlease.providers.kubernetes.kubeconfig import find_target
+        with needing_extra("kubernetes"):
+            from sandlease.providers.kubernetes.kubeconfig import find_target
 
         return find_target(self.kubeconfig, self.context, self.namespace)
 
@@ -181,18 +163,15 @@ class KubernetesProvider(Settings):
                 return target
         return known
 
-    async def _jobs(self) -> Jobs:
-        def load() -> Target:
-            target = self._target
-            _require("aiohttp", "sandlease.providers.kubernetes.jobs")
-            return target
+    @functools.cached_property
+    def _jobs(self) -> Lazy[Jobs]:
+        return Lazy(self._open_jobs)
 
-        if self._opened is None:
-            async with self._opening:
-                if self._opened is None:
-                    target = await anyio.to_thread.run_sync(load)
-                    from sandlease.providers.kubernetes.client import Client
-                    from sandlease.providers.kubernetes.jobs import Jobs
+    async def _open_jobs(self) -> Jobs:
+        target = await run_sync(lambda: self._target)
+        with needing_extra("kubernetes"):
+            await run_sync(importlib.import_module, "sandlease.providers.kubernetes.jobs")
+        from sandlease.providers.kubernetes.client import Client
+        from sandlease.providers.kubernetes.jobs import Jobs
 
-                    self._opened = Jobs(Client(target, self._target_now), self)
-        return self._opened
+        return Jobs(Client(target, self._target_now), self)

@@ -7,6 +7,7 @@ import anyio
 from msgspec import structs
 
 from sandlease.contract import Catalog, Ref
+from sandlease.contract.common.naming import dotted_name
 from sandlease.errors import ImageRefused, Unsupported
 from sandlease.model.query import Query
 from sandlease.model.records import DriveInfo, DriveRule, Page, PoolInfo, SnapshotInfo
@@ -18,13 +19,9 @@ from sandlease.wire.requests import NewDrive, NewSnapshot, Options, PoolSettings
 T = TypeVar("T")
 
 
-def name_of(ref: Ref) -> str:
-    """A sandbox's name on the server, which finds it even while it is being made."""
-    return f"{ref.key}.{ref.ledger}"
-
-
 def path_of(ref: Ref) -> str:
-    return f"/sandboxes/{ref.native or name_of(ref)}"
+    """A sandbox's name on the server finds it even while it is being made."""
+    return f"/sandboxes/{ref.native or dotted_name(ref)}"
 
 
 def options_of(spec: Spec) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from typing import Any
 
 import anyio
-from anyio.abc import ByteStream
 
 from sandlease.contract import Command, Exit, Fault, Files, Output, Process, Terminal
+from sandlease.contract.common.streams import PieceStream
 from sandlease.errors import NotFound, ProviderUnavailable, SandboxGone, SandleaseError
 from sandlease.model.records import ErrorRecord, FileInfo
 from sandlease.providers.remote.client import QUICK, Answer, Client, missing_is_gone
@@ -144,14 +144,14 @@ class RemoteFiles(Files):
             return await self._client.open(method, self._path + route, query=query, **more)
 
 
-class Tunnel(ByteStream):
+class Tunnel(PieceStream):
     """One request streams what the guest sends, and a second carries what it is sent."""
 
     def __init__(self, client: Client, path: str, answer: Answer) -> None:
+        super().__init__()
         self._client = client
         self._path = path
         self._answer = answer
-        self._unread = b""
         self._has_ended = False
         self._outbox, self._queued = anyio.create_memory_object_stream[bytes]()
         self._feeding: asyncio.Task[None] | None = None
@@ -161,22 +161,19 @@ class Tunnel(ByteStream):
         answer, key = await _begin(client, f"{sandbox}/ports/{port}/connections")
         return cls(client, f"{sandbox}/connections/{key}", answer)
 
-    async def receive(self, max_bytes: int = 65536) -> bytes:
-        while not self._unread:
-            if self._has_ended:
-                raise anyio.EndOfStream
+    async def receive_piece(self) -> bytes:
+        if not self._has_ended:
             try:
-                event = await self._answer.event()
+                if isinstance(event := await self._answer.event(), Data):
+                    return event.data
             except SandleaseError as error:
                 raise anyio.BrokenResourceError from error
-            self._has_ended = not isinstance(event, Data)
-            self._unread = event.data if isinstance(event, Data) else b""
-        data, self._unread = self._unread[:max_bytes], self._unread[max_bytes:]
-        return data
+        self._has_ended = True
+        raise anyio.EndOfStream
 
-    async def send(self, item: bytes) -> None:
+    async def send_piece(self, data: bytes) -> None:
         self._feed()
-        await self._outbox.send(item)
+        await self._outbox.send(data)
 
     async def send_eof(self) -> None:
         self._outbox.close()

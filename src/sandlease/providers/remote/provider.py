@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import re
 import ssl
@@ -34,6 +33,7 @@ from sandlease.contract import (
     State,
     secret,
 )
+from sandlease.contract.common.naming import dotted_name, fingerprint
 from sandlease.errors import (
     NoProviderAvailable,
     ProviderUnavailable,
@@ -46,7 +46,7 @@ from sandlease.errors import (
 from sandlease.model.image import Image
 from sandlease.model.query import MAX_PAGE_SIZE
 from sandlease.model.records import Metrics, NetworkRefusal, Page, SnapshotInfo
-from sandlease.providers.remote.catalog import RemoteCatalog, name_of, options_of, path_of
+from sandlease.providers.remote.catalog import RemoteCatalog, options_of, path_of
 from sandlease.providers.remote.client import QUICK, Client, missing_is_gone
 from sandlease.providers.remote.guest import RemoteFiles, RemoteProcess, Tunnel, fault_of
 from sandlease.wire import requests
@@ -74,8 +74,7 @@ class RemoteProvider(Provider):
 
     def scope(self) -> str:
         """Another token is another account: it finds none of this one's sandboxes."""
-        account = hashlib.sha256(self._secret().encode()).hexdigest()[:12]
-        return f"{self._client.url} token {account}"
+        return f"{self._client.url} token {fingerprint(self._secret())}"
 
     @property
     def catalog(self) -> Catalog:
@@ -88,7 +87,7 @@ class RemoteProvider(Provider):
 
     async def create(self, request: Request) -> Created:
         ref, spec, claim = request.ref, request.spec, request.claim
-        lease: dict[str, Any] = {"name": name_of(ref), "ttl": request.lifetime}
+        lease: dict[str, Any] = {"name": dotted_name(ref), "ttl": request.lifetime}
         wanted: requests.Body
         if claim:
             path = f"/pools/{claim.pool}/claims"
@@ -101,7 +100,11 @@ class RemoteProvider(Provider):
             path, wanted = "/sandboxes", requests.NewSandbox(**options, **lease)
         with _as_one_provider():
             made = await self._client.ask(
-                "POST", path, MadeSandbox, body=wanted, headers={"Idempotency-Key": name_of(ref)}
+                "POST",
+                path,
+                MadeSandbox,
+                body=wanted,
+                headers={"Idempotency-Key": dotted_name(ref)},
             )
         return Created(
             workdir=made.workdir or "/",
@@ -127,7 +130,9 @@ class RemoteProvider(Provider):
 
     async def inspect(self, ref: Ref) -> State | None:
         try:
-            sandbox = await self._client.get(f"/sandboxes/{name_of(ref)}", Sandbox, refresh=True)
+            sandbox = await self._client.get(
+                f"/sandboxes/{dotted_name(ref)}", Sandbox, refresh=True
+            )
         except SandboxNotFound:
             return None
         if sandbox.status == "deleted":
@@ -146,7 +151,7 @@ class RemoteProvider(Provider):
 
     async def destroy(self, ref: Ref) -> None:
         with contextlib.suppress(SandboxNotFound):
-            await self._client.tell("DELETE", f"/sandboxes/{name_of(ref)}")
+            await self._client.tell("DELETE", f"/sandboxes/{dotted_name(ref)}")
 
     async def renew(self, ref: Ref, lifetime: float | None) -> float | None:
         wanted, path = requests.Renewal(ttl=lifetime), f"{path_of(ref)}/deadline"

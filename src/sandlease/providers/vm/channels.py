@@ -8,8 +8,8 @@ from typing import Any
 
 import anyio
 import asyncssh
-from anyio.abc import ByteStream
 
+from sandlease.contract.common.streams import PieceStream
 from sandlease.contract.process import Exit, Output, Terminal
 from sandlease.contract.shell import Exec
 from sandlease.errors import ProviderUnavailable, SandboxGone
@@ -195,12 +195,12 @@ class GuestExec(Exec):
         self._channel.close()
 
 
-class GuestStream(ByteStream):
+class GuestStream(PieceStream):
     """A connection to the guest's loopback."""
 
     def __init__(self, channel: _Channel) -> None:
+        super().__init__()
         self._channel = channel
-        self._rest = b""
 
     @classmethod
     async def open(cls, link: Link, port: int) -> "GuestStream":
@@ -214,19 +214,13 @@ class GuestStream(ByteStream):
             raise ConnectionRefusedError(f"nothing listens on the guest's port {port}") from None
         return cls(channel)
 
-    async def receive(self, max_bytes: int = 65536) -> bytes:
-        while not self._rest:
-            if not (output := await self._channel.receive()):
-                raise anyio.EndOfStream if self._channel.ended else anyio.BrokenResourceError
-            self._rest = output.data
-        data, self._rest = self._rest[:max_bytes], self._rest[max_bytes:]
-        return data
+    async def receive_piece(self) -> bytes:
+        if output := await self._channel.receive():
+            return output.data
+        raise anyio.EndOfStream if self._channel.ended else anyio.BrokenResourceError
 
-    async def send(self, item: bytes) -> None:
-        try:
-            await self._channel.send(item)
-        except BrokenPipeError as error:
-            raise anyio.BrokenResourceError from error
+    async def send_piece(self, data: bytes) -> None:
+        await self._channel.send(data)
 
     async def send_eof(self) -> None:
         self._channel.send_eof()

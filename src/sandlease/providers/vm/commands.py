@@ -9,7 +9,7 @@ import time
 
 from msgspec import structs
 
-from sandlease.contract.process import Command, Exit, Output, Process, Terminal
+from sandlease.contract.process import Command, Exit, Process, Terminal
 from sandlease.contract.shell.helpers import MAX_STDERR
 from sandlease.contract.shell.process import SupervisedProcess
 from sandlease.contract.shell.scripts import SH, Tag
@@ -66,7 +66,8 @@ async def start(link: Link, command: Command) -> Process:
     raw = await _open(link, script, command.terminal)
     process = _GuestProcess(raw, tag, link, cgroup, command.terminal is not None)
     try:
-        await process.begin(command)
+        if await process.wait_until_started() == 0:
+            raise Unsupported(f"the image has no user or group {command.user!r}")
     except BaseException:
         await process.aclose()
         raise
@@ -105,13 +106,6 @@ class _GuestProcess(SupervisedProcess):
         super().__init__(raw, tag, self._run_among_commands, on_terminal=on_terminal, boot=None)
         self._link = link
         self._cgroup = cgroup
-
-    async def begin(self, command: Command) -> None:
-        await self.wait_until_started()
-        if self._pid == 0:
-            raise Unsupported(f"the image has no user or group {command.user!r}")
-        if command.terminal:
-            self._take(Output("stderr", self._tag.mark + b" 0 0\n"))  # there is no such stream
 
     async def kill(self) -> None:
         await control(

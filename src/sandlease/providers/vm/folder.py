@@ -16,8 +16,8 @@ from anyio.to_thread import run_sync
 
 from sandlease.contract.values import Ref
 from sandlease.errors import ProviderUnavailable, SandboxGone
+from sandlease.host.files import write_atomically
 from sandlease.model.spec import Network
-from sandlease.providers.vm.kit import write_atomically
 from sandlease.providers.vm.machine import Machine, remove_tree
 
 _DELETING = ".deleting"

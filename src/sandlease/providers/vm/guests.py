@@ -13,11 +13,12 @@ from sandlease.errors import InvalidArgument, ProviderUnavailable, Unsupported
 from sandlease.images import ImageStore, StoredImage
 from sandlease.model.spec import Network
 from sandlease.network import Proxies, guest_environment
-from sandlease.providers.vm import commands, disks, egress, templates
+from sandlease.providers.vm import commands, disks, templates
 from sandlease.providers.vm.channels import GuestStream
 from sandlease.providers.vm.folder import Record, SandboxFolder
 from sandlease.providers.vm.link import Link
 from sandlease.providers.vm.machine import Machine
+from sandlease.providers.vm.network import set_rules
 from sandlease.providers.vm.qemu import Hardware
 
 # The exit codes of workdir.sh.
@@ -58,7 +59,7 @@ class Guests:
         if woken.exit_code:
             raise ProviderUnavailable(f"the guest couldn't mount its disk: {said}")
         if record.network != "none":
-            await egress.apply(self._proxies, link, record.network)
+            await set_rules(self._proxies, link, record.network)
         await run_sync(folder.save, record)
 
     async def start(self, folder: SandboxFolder, command: Command, own: bool = False) -> Process:
@@ -81,7 +82,7 @@ class Guests:
         # Saved first, so that a restart can't bring the old rules back if the VM dies now.
         record = structs.replace(await run_sync(folder.record), network=network)
         await run_sync(folder.save, record)
-        await egress.apply(self._proxies, self._link(folder.machine(record.boot)), network)
+        await set_rules(self._proxies, self._link(folder.machine(record.boot)), network)
 
     def disconnect(self, folder: SandboxFolder) -> None:
         """Other handles of this process may have commands running, and those go on."""

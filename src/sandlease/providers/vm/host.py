@@ -1,6 +1,6 @@
 """What this machine needs in order to run guests, and which ones it can run."""
 
-import importlib.util
+import importlib
 import os
 import tempfile
 import warnings
@@ -11,6 +11,7 @@ from typing import Literal
 from anyio.to_thread import run_sync
 from msgspec import structs
 
+from sandlease.contract.common.loading import needing_extra
 from sandlease.errors import SandleaseError, Unsupported
 from sandlease.model.records import Check
 from sandlease.model.spec import Isolation, Spec
@@ -27,16 +28,12 @@ _ALLOW_EMULATION = (
 )
 
 
-async def load_extra() -> None:
-    await run_sync(_import_guests)
-
-
-def _import_guests() -> None:
-    if not importlib.util.find_spec("asyncssh"):
-        raise Unsupported("the vm provider needs its extra: run `pip install '.[vm]'`")
-    # Its import names ciphers that we never use.
+def import_guests() -> None:
+    """This blocks."""
+    # asyncssh's import names ciphers that we never use.
     warnings.filterwarnings("ignore", ".* is deprecated", module=r"asyncssh\.crypto\.")
-    importlib.import_module(f"{__package__}.guests")
+    with needing_extra("vm"):
+        importlib.import_module("sandlease.providers.vm.guests")
 
 
 @dataclass(frozen=True)
@@ -80,7 +77,7 @@ class Host:
         def find() -> Hardware:
             qemu, _ = find_qemu(), find_mke2fs()
             guest = kit.current(self.cache)
-            _import_guests()
+            import_guests()
             return Hardware(qemu=qemu, kit=guest, accelerator=probe.NATIVE)
 
         return await run_sync(find)

@@ -1,15 +1,14 @@
 """The kernel and initramfs that every guest boots."""
 
 import hashlib
-import os
 import stat
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec import Struct
 
 from sandlease.errors import Unsupported
+from sandlease.host.files import write_atomically
 
 _SCRIPTS = Path(__file__).with_name("guest")
 _FOLDERS = ("bin", "lib", "modules", "sandlease")
@@ -57,19 +56,6 @@ def current(cache: Path) -> Kit:
     except FileNotFoundError:
         raise Unsupported("no guest kernel has been prepared: run `sandlease vm prepare`") from None
     return Kit(both, cache / f"{name}.kernel", initramfs)
-
-
-def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as file:
-        try:
-            file.write(content)
-            file.flush()
-            if durable:
-                os.fsync(file.fileno())
-            os.replace(file.name, path)
-        except BaseException:
-            Path(file.name).unlink(missing_ok=True)
-            raise
 
 
 def _digest(*parts: bytes) -> str:

@@ -54,7 +54,7 @@ class Machine:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 cwd="/",
-                env=bare_environment(),
+                env=_bare_environment(),
                 start_new_session=True,
                 umask=0o077,
             )
@@ -185,7 +185,7 @@ class Machine:
         return connection
 
 
-def bare_environment() -> dict[str, str]:
+def _bare_environment() -> dict[str, str]:
     """What faces the guest gets none of the caller's secrets."""
     return {name: os.environ[name] for name in _INHERITED if name in os.environ}
 

@@ -13,8 +13,8 @@ import msgspec
 from anyio.to_thread import run_sync
 
 from sandlease.errors import SandboxGone
+from sandlease.host.files import write_atomically
 from sandlease.host.locks import locked
-from sandlease.providers.vm.kit import write_atomically
 from sandlease.providers.vm.qemu import Accelerator, Hardware
 
 NATIVE: Accelerator = "hvf" if sys.platform == "darwin" else "kvm"

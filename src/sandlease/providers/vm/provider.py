@@ -26,6 +26,8 @@ from sandlease.contract import (
     Spec,
     State,
 )
+from sandlease.contract.common.loading import Lazy
+from sandlease.contract.common.workdir import choose_workdir
 from sandlease.contract.shell import ShellFiles
 from sandlease.errors import (
     InvalidArgument,
@@ -41,14 +43,12 @@ from sandlease.model.units import parse_size
 from sandlease.network import HOST_VARIABLES, Proxies, check_upstream
 from sandlease.providers.vm import state
 from sandlease.providers.vm.folder import Record, SandboxFolder
-from sandlease.providers.vm.host import Emulation, Host, load_extra
+from sandlease.providers.vm.host import Emulation, Host, import_guests
 from sandlease.providers.vm.monitor import monitor
 from sandlease.providers.vm.qemu import DEFAULT_MEMORY, MAX_DISK, host_boot
 
 if TYPE_CHECKING:
     from sandlease.providers.vm.guests import Guests
-
-_DEFAULT_WORKDIR = "/workspace"
 
 
 class VmProvider(Provider):
@@ -84,7 +84,6 @@ class VmProvider(Provider):
     environment = HOST_VARIABLES
 
     def __post_init__(self) -> None:
-        self._guests: Guests | None = None
         self._proxies = Proxies()
         if self.emulation not in ("never", "allowed", "trusted"):
             raise InvalidSettings(
@@ -113,13 +112,15 @@ class VmProvider(Provider):
     def _folder(self, ref: Ref) -> SandboxFolder:
         return SandboxFolder.of(self._root, ref)
 
-    async def _inside(self) -> "Guests":
-        if not self._guests:
-            await load_extra()
-            from sandlease.providers.vm.guests import Guests
+    @cached_property
+    def _guests(self) -> "Lazy[Guests]":
+        return Lazy(self._open_guests)
 
-            self._guests = self._guests or Guests(self._store, self.host.cache, self._proxies)
-        return self._guests
+    async def _open_guests(self) -> "Guests":
+        await run_sync(import_guests)
+        from sandlease.providers.vm.guests import Guests
+
+        return Guests(self._store, self.host.cache, self._proxies)
 
     async def _image(self, image: Image | None) -> Image:
         return image or await run_sync(parse_image, self.image)
@@ -133,7 +134,7 @@ class VmProvider(Provider):
     async def prepare(self, image: Image | None) -> str:
         stored = await self._store.resolve(await self._image(image))
         with _host_errors():
-            await (await self._inside()).disk_of(stored, self._room, await self.host.hardware())
+            await (await self._guests()).disk_of(stored, self._room, await self.host.hardware())
         return stored.id
 
     async def diagnose(self) -> list[Check]:
@@ -145,7 +146,7 @@ class VmProvider(Provider):
         with _host_errors():
             await run_sync(folder.create)
             machine = await run_sync(folder.new_machine)
-            await (await self._inside()).boot(machine, hardware)
+            await (await self._guests()).boot(machine, hardware)
         isolation = self.host.isolation_of(hardware)
         vm = Created(workdir="/", kind="vm", isolation=isolation)
         return vm if request.spec.image else await self._load(request, vm)
@@ -154,9 +155,9 @@ class VmProvider(Provider):
         return await self._load(request, vm) if request.spec.image else vm
 
     async def _load(self, request: Request, vm: Created) -> Created:
-        spec, folder, guests = request.spec, self._folder(request.ref), await self._inside()
+        spec, folder, guests = request.spec, self._folder(request.ref), await self._guests()
         image = await self._store.resolve(await self._image(spec.image))
-        workdir = _workdir(spec, image.workdir)
+        workdir = choose_workdir(spec, image.workdir)
         with _host_errors():
             await run_sync(self._store.pin, image, folder.pin)
             base = await guests.disk_of(image, self._room, await self.host.hardware())
@@ -173,7 +174,7 @@ class VmProvider(Provider):
         return structs.replace(vm, workdir=workdir, command=image.command)
 
     async def restart(self, request: Request) -> None:
-        folder, guests = self._folder(request.ref), await self._inside()
+        folder, guests = self._folder(request.ref), await self._guests()
         hardware = await self.host.hardware(request.spec)
         with _host_errors():
             async with locked(folder.restart_lock):
@@ -188,7 +189,10 @@ class VmProvider(Provider):
                 )
                 # A VM that died in its first seconds has lost its workdir with its other writes.
                 image = await run_sync(self._store.pinned, folder.pin)
-                user, workdir = request.spec.user or old.user, _workdir(request.spec, image.workdir)
+                user, workdir = (
+                    request.spec.user or old.user,
+                    choose_workdir(request.spec, image.workdir),
+                )
                 try:
                     await guests.boot(machine, hardware)
                     await guests.wake(folder, record, user, workdir, fresh=False)
@@ -214,16 +218,16 @@ class VmProvider(Provider):
             await run_sync(folder.remove)
 
     async def start(self, ref: Ref, command: Command) -> Process:
-        return await (await self._inside()).start(self._folder(ref), command)
+        return await (await self._guests()).start(self._folder(ref), command)
 
     def files(self, ref: Ref, user: str | None) -> Files:
         async def start(command: Command) -> Process:
-            return await (await self._inside()).start(self._folder(ref), command, own=True)
+            return await (await self._guests()).start(self._folder(ref), command, own=True)
 
         return ShellFiles(start, user)
 
     async def dial(self, ref: Ref, port: int) -> ByteStream:
-        return await (await self._inside()).dial(self._folder(ref), port)
+        return await (await self._guests()).dial(self._folder(ref), port)
 
     async def set_network(self, ref: Ref, network: Network) -> None:
         if network != "none":
@@ -232,7 +236,7 @@ class VmProvider(Provider):
         with _host_errors():
             # A restart that is under way would put back the rules that it began with.
             async with locked(folder.restart_lock):
-                await (await self._inside()).set_network(folder, network)
+                await (await self._guests()).set_network(folder, network)
 
     async def network_refusals(self, ref: Ref) -> list[NetworkRefusal]:
         return await self._proxies.refusals(self._folder(ref).path)
@@ -246,7 +250,7 @@ class VmProvider(Provider):
 
     async def resume(self, ref: Ref) -> None:
         await self._tell_qemu(ref, "cont")
-        await (await self._inside()).set_clock(self._folder(ref))
+        await (await self._guests()).set_clock(self._folder(ref))
 
     async def _tell_qemu(self, ref: Ref, command: Literal["stop", "cont"]) -> None:
         folder = self._folder(ref)
@@ -254,17 +258,13 @@ class VmProvider(Provider):
             await qemu.call(command)
 
     async def disconnect(self, ref: Ref) -> None:
-        if self._guests:
-            self._guests.disconnect(self._folder(ref))
+        if guests := self._guests.opened:
+            guests.disconnect(self._folder(ref))
 
     async def aclose(self) -> None:
-        if self._guests:
-            self._guests.close()
+        if guests := self._guests.opened:
+            guests.close()
         self._proxies.close()
-
-
-def _workdir(spec: Spec, of_image: str | None) -> str:
-    return spec.workdir or (of_image if of_image and of_image != "/" else _DEFAULT_WORKDIR)
 
 
 @contextlib.contextmanager

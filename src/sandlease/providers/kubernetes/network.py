@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from sandlease.errors import Unsupported
-from sandlease.model.network import Rule, rules_of
+from sandlease.contract.common.refusals import enforceable_rules
+from sandlease.model.network import Rule
 from sandlease.model.spec import Network
 
 # Private, shared, link-local, reserved and multicast blocks, where clusters and clouds keep their
@@ -25,6 +25,10 @@ _PUBLIC = [
     {"ipBlock": {"cidr": "0.0.0.0/0", "except": _NOT_PUBLIC}},
     {"ipBlock": {"cidr": "2000::/3", "except": ["2001::/23", "2002::/16"]}},
 ]
+_LIMITS = (
+    "it knows no host names. "
+    "List addresses or blocks such as '192.0.2.0/24:443', or use network='public'"
+)
 _CLUSTER_DNS = {
     "to": [
         {
@@ -38,7 +42,7 @@ _CLUSTER_DNS = {
 
 def traffic_rules(network: Network) -> dict[str, Any]:
     """Nothing comes in: exec and port-forward don't use the pod's network."""
-    rules = rules_of(network)
+    rules = enforceable_rules(network, "a NetworkPolicy", _can_enforce, _LIMITS)
     egress = [_egress(rule) for rule in rules]
     # A resolver can carry data to any host, so only a sandbox that may reach them all gets one.
     if any(rule.host == "*" for rule in rules):
@@ -46,12 +50,11 @@ def traffic_rules(network: Network) -> dict[str, Any]:
     return {"policyTypes": ["Ingress", "Egress"], "egress": egress}
 
 
+def _can_enforce(rule: Rule) -> bool:
+    return rule.host == "*" or not isinstance(rule.host, str)
+
+
 def _egress(rule: Rule) -> dict[str, Any]:
-    if isinstance(rule.host, str) and rule.host != "*":
-        raise Unsupported(
-            f"a NetworkPolicy can't enforce the rule {rule}, since it knows no host names. "
-            "List addresses or blocks such as '192.0.2.0/24:443', or use network='public'"
-        )
     peers = _PUBLIC if rule.host == "*" else [{"ipBlock": {"cidr": str(rule.host)}}]
     if rule.port is None:
         return {"to": peers}

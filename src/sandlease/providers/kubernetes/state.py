@@ -3,6 +3,7 @@
 import re
 
 from sandlease.contract import Fault, State
+from sandlease.contract.common.refusals import one_line
 from sandlease.errors import (
     ImageRefused,
     ProviderUnavailable,
@@ -89,12 +90,12 @@ def _deleted_late(job: Job, pod: Pod) -> bool:
 
 
 def _fault(code: str, sentence: str, detail: str = "") -> Fault:
-    detail = _one_line(detail)
+    detail = _as_clause(detail)
     return Fault(code, f"{sentence}: {detail}" if detail else sentence, id="death")
 
 
-def _one_line(text: str) -> str:
-    return " ".join(text.split())[:600].rstrip(".,")
+def _as_clause(text: str) -> str:
+    return one_line(text, 600).rstrip(".,")
 
 
 def why_pod_wont_start(pod: Pod, image: str, wait_for_nodes: bool) -> SandleaseError | None:
@@ -107,13 +108,13 @@ def why_pod_wont_start(pod: Pod, image: str, wait_for_nodes: bool) -> SandleaseE
             return None
         kind = QuotaExceeded if _NO_ROOM.search(unplaced.message) else ProviderUnavailable
         return kind(
-            f"the pod is unschedulable: {_one_line(unplaced.message.partition(' preemption:')[0])}"
+            f"the pod is unschedulable: {_as_clause(unplaced.message.partition(' preemption:')[0])}"
             ". If the cluster adds nodes on demand, set the provider's wait_for_nodes"
         )
     waiting = pod.container.waiting
     if not waiting or _PASSING.search(waiting.message):
         return None
-    detail = _one_line(waiting.message)
+    detail = _as_clause(waiting.message)
     if waiting.reason in _BAD_IMAGE + _PULL_FAILED:
         refused = waiting.reason in _BAD_IMAGE or _NO_SUCH_IMAGE.search(detail.replace(image, ""))
         error = ImageRefused if refused else ProviderUnavailable
@@ -128,7 +129,7 @@ def _why_it_ended(pod: Pod, image: str) -> SandleaseError:
     if ended and (ended.exit_code == 127 or "/bin/sh" in ended.message):
         return ImageRefused(f"the image {image} lacks /bin/sh or sleep, which a pod needs")
     if ended and ended.reason == "StartError":
-        return Unsupported(f"the pod's container couldn't start: {_one_line(ended.message)}")
+        return Unsupported(f"the pod's container couldn't start: {_as_clause(ended.message)}")
     cause = _own_cause(pod)
     kind = QuotaExceeded if _NO_ROOM.search(pod.status.reason) else ProviderUnavailable
     return kind(f"the pod ended as it started: {cause.message if cause else 'it was deleted'}")
@@ -136,7 +137,7 @@ def _why_it_ended(pod: Pod, image: str) -> SandleaseError:
 
 def why_job_wont_start(warning: Event) -> SandleaseError | None:
     """A pod that the cluster refuses to admit or to set up shows only in events."""
-    detail = _one_line(warning.message.removeprefix("Error creating: "))
+    detail = _as_clause(warning.message.removeprefix("Error creating: "))
     if warning.reason == "FailedCreate" and "exceeded quota" in detail:
         return QuotaExceeded(detail)
     if warning.reason == "FailedCreate" and re.search("forbidden|is invalid|denied", detail):

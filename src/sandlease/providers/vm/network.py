@@ -1,28 +1,24 @@
 """Attaches a guest to the network proxy."""
 
 import contextlib
-import os
 import posixpath
 import shlex
-import socket
-import subprocess
-import sys
 
 from anyio.to_thread import run_sync
 
 from sandlease.errors import ProviderUnavailable
+from sandlease.host import gateways
 from sandlease.host.locks import locked
-from sandlease.host.sockets import socket_address
 from sandlease.model.spec import Network
 from sandlease.network import Proxies, guest_files
 from sandlease.providers.vm.commands import control
 from sandlease.providers.vm.link import GATEWAY_LINE, Link, claim_line, release_line
-from sandlease.providers.vm.machine import Machine, bare_environment
+from sandlease.providers.vm.machine import Machine
 
-SOCKET = "egress"
+PROXY_SOCKET = "egress"
 
 
-async def apply(proxies: Proxies, link: Link, network: Network) -> None:
+async def set_rules(proxies: Proxies, link: Link, network: Network) -> None:
     """Enforce these rules, starting whatever that takes and isn't running."""
     machine, folder = link.machine, link.machine.folder.parent
     async with locked(machine.folder / "egress.lock"):
@@ -31,8 +27,9 @@ async def apply(proxies: Proxies, link: Link, network: Network) -> None:
             return
         if not running:
             await _write_guest_files(link)
+            path = machine.folder / PROXY_SOCKET
             with contextlib.ExitStack() as stack:
-                listener = stack.enter_context(await run_sync(_listen, machine))
+                listener = stack.enter_context(await run_sync(gateways.listen, path))
                 lifeline = await run_sync(stack.enter_context, machine.lifeline())
                 await proxies.start(folder, network, listener.fileno(), lifeline)
         await run_sync(_ensure_gateway, machine)
@@ -46,28 +43,8 @@ async def _write_guest_files(link: Link) -> None:
             raise ProviderUnavailable(f"the guest couldn't write {path}: {result.stdout[-200:]}")
 
 
-def _listen(machine: Machine) -> socket.socket:
-    path = machine.folder / SOCKET
-    path.unlink(missing_ok=True)
-    with socket_address(path) as address:
-        return socket.create_server(address, family=socket.AF_UNIX, backlog=1024)
-
-
 def _ensure_gateway(machine: Machine) -> None:
     if (lock := claim_line(machine, GATEWAY_LINE)) is None:
         return
     release_line(lock)
-    path = os.pathsep.join(filter(os.path.isabs, sys.path))
-    complaint = subprocess.run(
-        [sys.executable, "-P", "-W", "ignore", "-m", f"{__package__}.gateway", machine.folder],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        env=bare_environment() | {"PYTHONPATH": path},
-        start_new_session=True,
-        text=True,
-        errors="replace",
-    ).stderr.strip()
-    if complaint:
-        reason = complaint.rpartition("\n")[2]
-        raise ProviderUnavailable(f"the sandbox's network gateway didn't start: {reason}")
+    gateways.launch("sandlease.providers.vm.gateway", machine.folder)

@@ -1,0 +1,71 @@
+"""What an engine can't enforce, for a chain and for `sandlease doctor`."""
+
+from sandlease.contract import Check, Spec
+from sandlease.errors import Unsupported
+from sandlease.providers.docker.blueprint import GVISOR_KEEPS_FILES, writes_to_host
+from sandlease.providers.docker.engine import Engine, Json
+
+_SMALLEST_MEMORY = 6 << 20
+
+
+async def diagnose(engine: Engine, gvisor_runtime: str) -> list[Check]:
+    info = await engine.info(fresh=True)
+    product = "Podman" if engine.is_podman else "Docker"
+    answers = Check("engine", True, f"{product} {info['ServerVersion']} at {engine.endpoint.url}")
+    try:
+        limited = Spec(memory=1 << 30, cpus=1, pids=100)
+        refuse_the_unenforceable(limited, engine, info, gvisor_runtime)
+    except Unsupported as error:
+        return [answers, Check("limits", False, *str(error).split(": ", 1))]
+    return [answers, Check("limits", True, "it enforces memory, cpus and pids")]
+
+
+def refuse_the_unenforceable(spec: Spec, engine: Engine, info: Json, gvisor_runtime: str) -> None:
+    """Engines drop a limit that they can't enforce, with no more than a warning."""
+    if info.get("OSType") != "linux":
+        raise Unsupported("the engine runs Windows containers: switch it to Linux containers")
+    for option, feature in (
+        ("memory", "MemoryLimit"),
+        ("cpus", "CpuCfsQuota"),
+        ("pids", "PidsLimit"),
+    ):
+        if getattr(spec, option) and (not info.get(feature) or info.get("CgroupDriver") == "none"):
+            raise Unsupported(
+                f"the engine can't enforce {option}: give it that cgroup controller (a rootless "
+                f"engine needs cgroup v2 and systemd's delegation), or leave {option} out"
+            )
+    if spec.memory and spec.memory < _SMALLEST_MEMORY:
+        raise Unsupported("the engine's smallest memory limit is 6 MiB")
+    if spec.cpus and spec.cpus < 0.01:
+        raise Unsupported("the engine's smallest cpus limit is 0.01")
+    if spec.mounts and not engine.endpoint.socket:
+        raise Unsupported(
+            f"mounts need an engine on this machine, and {engine.endpoint.url} may be on another: "
+            "upload the files, or use a drive"
+        )
+    if spec.isolation == "gvisor":
+        _require_gvisor(engine, info, gvisor_runtime)
+    on_gvisor = spec.isolation == "gvisor" or "runsc" in info.get("DefaultRuntime", "")
+    if on_gvisor and spec.pids:
+        raise Unsupported("gVisor can't enforce pids: limit memory instead")
+    if on_gvisor and (spec.restart != "never" or spec.cache_setup):
+        raise Unsupported(f"{GVISOR_KEEPS_FILES}, so leave out restart and cache_setup")
+    has_seccomp = any("seccomp" in option for option in info.get("SecurityOptions") or ())
+    if writes_to_host(spec) and (on_gvisor or not has_seccomp):
+        raise Unsupported(
+            "writable mounts need seccomp, which gVisor and some engines lack, to keep the guest "
+            "from leaving a setuid-root file on the host: download the results, or use a drive"
+        )
+
+
+def _require_gvisor(engine: Engine, info: Json, runtime: str) -> None:
+    if engine.is_podman and info.get("DefaultRuntime") != runtime:
+        raise Unsupported(
+            'isolation="gvisor" can\'t be had from this Podman, whose API ignores the choice of '
+            f"runtime: make {runtime} its default in containers.conf, or use Docker"
+        )
+    if runtime not in (info.get("Runtimes") or ()):
+        raise Unsupported(
+            f'isolation="gvisor" needs a runtime named {runtime}, which the engine lacks: run '
+            "`runsc install`, or name yours in the setting gvisor_runtime"
+        )

@@ -1,0 +1,43 @@
+"""Finds our containers among an engine's others, and removes them."""
+
+import contextlib
+
+import anyio
+
+from sandlease.contract import Ref
+from sandlease.providers.docker import names
+from sandlease.providers.docker.engine import Engine, EngineError, Json, filters
+
+
+async def find(engine: Engine, ledger: str) -> list[Ref]:
+    query = {"all": "1"} | filters(label=[f"{names.LABELS.ledger}={ledger}"])
+    keys = set()
+    for entry in await engine.call("GET", "/containers/json", params=query):
+        ref = Ref(entry["Labels"].get(names.LABELS.key, ""), ledger)
+        # Whatever a user runs from a snapshot's image inherits its labels, but not our name.
+        if {f"/{names.name(ref)}", f"/{names.helper_name(ref)}"} & set(entry["Names"] or ()):
+            keys.add(ref.key)
+    return [Ref(key, ledger) for key in sorted(keys)]
+
+
+async def look_up(engine: Engine, name_or_id: str, ref: Ref) -> Json | None:
+    details: Json | None = await engine.find(f"/containers/{name_or_id}/json")
+    return details if details and names.LABELS.match(ref, details["Config"]["Labels"]) else None
+
+
+async def remove(engine: Engine, details: Json) -> None:
+    path = f"/containers/{details['Id']}"
+    # Podman can't end a container while the output of one of its execs is left unread.
+    for response in list(engine.execs.get(details["Id"], ())):
+        await response.aclose()
+    if engine.is_podman and details["State"]["Paused"]:
+        with contextlib.suppress(EngineError):
+            await engine.call("POST", f"{path}/unpause")
+    with anyio.move_on_after(30):
+        while True:
+            try:
+                return await engine.remove(path, force="1", v="1")
+            except EngineError as error:
+                if error.status != 409:  # somebody else is removing it
+                    raise
+            await anyio.sleep(0.05)
