@@ -121,7 +121,9 @@ class ShellFiles(Files):
         entries, *links = (await self._call(_LIST, path)).split("\0")
         targets = dict(zip(links[::2], links[1::2], strict=False))
         parts = entries.split("/")
-        names = (line.removesuffix("\n") for line in parts[2::2])
+        names = [line.removesuffix("\n") for line in parts[2::2]]
+        if not {"", ".", ".."}.isdisjoint(names):  # A walk would loop, or leave its folder.
+            raise OSError(errno.EIO, "the guest's find listed an impossible name", path)
         return [
             _describe(posixpath.join(path, name), fields, targets.get(name, ""))
             for fields, name in zip(parts[1::2], names, strict=False)
