@@ -73,9 +73,9 @@ class Networks:
         for path, content in (await run_sync(guest_files)).items():
             await files.write(path, _once(content), 0o644)
         # The proxy and the gateway each end when the other's end of this pair closes.
-        path = container.folder / PROXY_SOCKET
+        address = container.folder / PROXY_SOCKET
         proxys_end, gateways_end = socket.socketpair()
-        with proxys_end, gateways_end, await run_sync(gateways.listen, path) as listener:
+        with proxys_end, gateways_end, await run_sync(gateways.listen, address) as listener:
             await self._proxies.start(
                 container.folder, network, listener.fileno(), proxys_end.fileno()
             )

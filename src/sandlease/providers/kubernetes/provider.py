@@ -148,7 +148,8 @@ class KubernetesProvider(Settings):
     def _target(self) -> Target:
         """Read once, so that a later `kubectl config use-context` can't move this provider."""
         with needing_extra("kubernetes"):
-            from sandlease.providers.kubernetes.kubeconfig import find_target
+            importlib.import_module("yaml")
+        from sandlease.providers.kubernetes.kubeconfig import find_target
 
         return find_target(self.kubeconfig, self.context, self.namespace)
 
