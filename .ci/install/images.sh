@@ -1,13 +1,17 @@
-#!/bin/sh
-# What tests/support/images.py and registry.py need. No registry is reachable, so Debian is made here.
+#!/bin/bash
+# The Debian image of tests/support/images.py. No registry is reachable, so it is made here.
 set -eu
-DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300 install -y --no-install-recommends \
-    buildah busybox-static docker-registry mmdebstrap openssl uidmap
 
 cache="${SANDLEASE_TEST_CACHE:-/var/tmp/sandlease-test-cache}/images"
-rootfs="$cache/debian-rootfs-1.tar"  # Raise the number, here and in images.py, when the recipe changes.
+rootfs="$cache/debian-rootfs-2.tar"  # Raise the number, here and in images.py, when the recipe changes.
 mkdir -p "$cache"
 [ -f "$rootfs" ] && exit 0
+
+# The tests unpack it a dozen times, so it goes without what none of them runs.
+unused="usr/share/perl usr/lib/*/perl usr/lib/*/libperl* usr/lib/*/gconv usr/bin/perl5.*-linux-gnu
+    usr/bin/git-shell usr/bin/scalar usr/lib/git-core/scalar usr/lib/git-core/git-daemon
+    usr/lib/git-core/git-http-* usr/lib/git-core/git-imap-send usr/lib/git-core/git-sh-i18n*
+    usr/lib/git-core/git-shell"
 
 # shellcheck disable=SC2016  # mmdebstrap passes the new root as $1
 unshare --mount --propagation private mmdebstrap --variant=apt --format=tar \
@@ -18,6 +22,7 @@ unshare --mount --propagation private mmdebstrap --variant=apt --format=tar \
     --dpkgopt='path-exclude=/usr/share/man/*' --dpkgopt='path-exclude=/usr/share/info/*' \
     --customize-hook='chroot "$1" useradd --create-home --uid 1000 --shell /bin/bash app' \
     --customize-hook='rm -f "$1"/usr/lib/python3*/EXTERNALLY-MANAGED "$1"/etc/resolv.conf "$1"/etc/hostname' \
+    --customize-hook="cd \"\$1\" && rm -rf ${unused//$'\n'/}" \
     bookworm "$rootfs.partial"
 chmod a+r "$rootfs.partial"
 mv "$rootfs.partial" "$rootfs"

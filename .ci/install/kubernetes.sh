@@ -2,9 +2,6 @@
 # What tests/support/kubernetes.py needs to start a real cluster.
 set -euo pipefail
 
-apt-get -o DPkg::Lock::Timeout=300 install -y --no-install-recommends \
-    catatonit containerd containernetworking-plugins iproute2 iptables openssl runc
-
 prefix="${SANDLEASE_TEST_CACHE:-/var/tmp/sandlease-test-cache}/kubernetes"
 if ! [ -x "$prefix/bin/kubelet" ] || ! [ -x "$prefix/bin/etcd" ]; then
     rm -rf "$prefix"

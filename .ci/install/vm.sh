@@ -1,10 +1,7 @@
 #!/bin/sh
-# QEMU, and the packages that tests/support/vm.py makes a guest from. Those are only downloaded.
+# The packages that tests/support/vm.py makes a guest from. They are only downloaded.
 set -eu
 architecture=$(dpkg --print-architecture)
-case $architecture in arm64) qemu=qemu-system-arm ;; *) qemu=qemu-system-x86 ;; esac
-DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300 install -y --no-install-recommends \
-    "$qemu" e2fsprogs
 
 packages="${SANDLEASE_TEST_CACHE:-/var/tmp/sandlease-test-cache}/vm/packages-1"
 [ -d "$packages" ] && exit 0

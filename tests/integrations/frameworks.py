@@ -81,7 +81,7 @@ class Framework:
     def run_suite(self, name, options=""):
         """Run a file of `suites` with the framework's pytest, and count the outcomes."""
         self.run(
-            f"python -B -m pytest {_SUITES / name} {options} -v --tb=short "
+            f"python -m pytest {_SUITES / name} {options} -v --tb=short "
             "-c /dev/null --noconftest --rootdir . "
             "--import-mode importlib -p no:cacheprovider --junitxml report.xml"
         )

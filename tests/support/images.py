@@ -201,6 +201,6 @@ def one_binary_archive():
 
 def debian_archive():
     """Debian 12 with Python, pip, git, bash, curl, procps, sudo and the user app (1000)."""
-    rootfs = _CACHE / "debian-rootfs-1.tar"
+    rootfs = _CACHE / "debian-rootfs-2.tar"
     require(rootfs.exists(), "needs the Debian image that .ci/install/images.sh makes")
-    return _cached("debian-1.tar", rootfs.read_bytes, tag=DEBIAN, Cmd=["bash"])
+    return _cached("debian-2.tar", rootfs.read_bytes, tag=DEBIAN, Cmd=["bash"])

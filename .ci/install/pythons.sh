@@ -1,0 +1,11 @@
+#!/bin/bash
+# Python 3.12 for the frameworks and 3.13 for tests/install, where an ordinary user can run them.
+set -euo pipefail
+
+for version in 3.12 3.13; do
+    prefix="${SANDLEASE_TEST_CACHE:-/var/tmp/sandlease-test-cache}/python-$version"
+    if ! "$prefix/bin/python" -c '' 2>/dev/null; then
+        rm -rf "$prefix"
+        micromamba create -y -q -p "$prefix" -c conda-forge "python=$version"
+    fi
+done
