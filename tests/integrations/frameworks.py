@@ -1,17 +1,16 @@
 """Drives a framework in the environment that .ci/install/integrations.sh made for it."""
 
 import collections
-import os
 import re
 import signal
 import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
+from tests.support.cache import CACHE
 from tests.support.requirements import require
 from tests.support.waiting import wait_until
 
-_CACHE = Path(os.environ.get("SANDLEASE_TEST_CACHE", "/var/tmp/sandlease-test-cache"))
 _PATIENCE = 240
 _SUITES = Path(__file__).parent / "suites"
 _DOCS = Path(__file__).parents[2] / "docs/integrations.md"
@@ -30,7 +29,7 @@ class Framework:
     """Its commands see only loopback, an empty home, and none of the caller's variables."""
 
     def __init__(self, name, namespaces, state, folder):
-        self.bin = _CACHE / "frameworks" / name / "bin"
+        self.bin = CACHE / "frameworks" / name / "bin"
         require((self.bin / "sandlease").exists(), f"needs .ci/install/integrations.sh, for {name}")
         self.namespaces = namespaces
         self.state = state

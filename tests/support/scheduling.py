@@ -19,6 +19,7 @@ GROUPS = (
     "tests/hosted/test_blaxel.py",
     "tests/hosted/test_e2b.py",
     "tests/e2b/",
+    "tests/install/",
     "tests/core/test_warden.py",
     "tests/core/test_owner_death.py",
     "tests/core/test_pools.py",

@@ -2,16 +2,16 @@
 
 import functools
 import os
-from pathlib import Path
 
 import pytest
 
 from sandlease.providers.vm import VmProvider
 from sandlease.providers.vm.architecture import architecture
+from tests.support.cache import CACHE
 from tests.support.images import busybox_archive
 from tests.support.requirements import require, require_modules, require_programs
 
-_FOLDER = Path(os.environ.get("SANDLEASE_TEST_CACHE", "/var/tmp/sandlease-test-cache"), "vm")
+_FOLDER = CACHE / "vm"
 PACKAGES = _FOLDER / "packages-1"
 
 
