@@ -31,7 +31,7 @@ def anyio_backend():
 @pytest.fixture(scope="session", autouse=True)
 def _away_from_the_users_own(tmp_path_factory):
     """No test sees the settings or the state of whoever runs the suite."""
-    folder = tmp_path_factory.mktemp("user")
+    folder = tmp_path_factory.mktemp("user", numbered=False)
     (folder / "sandlease.toml").touch()
     with pytest.MonkeyPatch.context() as patch:
         for name in os.environ:
@@ -48,8 +48,17 @@ def _away_from_the_users_own(tmp_path_factory):
         kill_wardens(test_folder)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _a_home_for_each_suite(request, tmp_path_factory):
+    """So that no suite meets what another left, whichever ran before it in this worker."""
+    folder = tmp_path_factory.getbasetemp() / "user" / request.path.parent.name
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SANDLEASE_HOME", str(folder))
+        yield
+
+
 @pytest.fixture
 def home(tmp_path, monkeypatch):
-    """A state home of the test's own. It costs a warden, so most tests share the session's."""
+    """A state home of the test's own. It costs a warden, so most tests share their suite's."""
     monkeypatch.setenv("SANDLEASE_HOME", str(tmp_path / "home"))
     return tmp_path / "home"

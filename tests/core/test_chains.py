@@ -131,7 +131,7 @@ def test_what_cant_be_enforced_is_refused_before_any_create(vendor, option, reas
 @pytest.mark.parametrize("fault", ["ProviderUnavailable", "QuotaExceeded", "bug", "late_reply"])
 def test_an_outage_falls_through_and_cools_the_provider_down(vendor, fault):
     vendor.inject("create", fault)
-    chain = [vendor.provider(create_timeout=0.5), "local"]
+    chain = [vendor.provider(create_timeout=1 if fault == "late_reply" else 60), "local"]
     with Sandbox.ephemeral(provider=chain) as box:
         assert box.provider == "local"
         assert box.errors[0].message.startswith("faulty: ")

@@ -195,15 +195,17 @@ def test_a_ttl_ends_the_lease_and_renew_counts_from_now(vendor):
 
 
 def test_a_running_command_holds_off_the_idle_timeout(home):
-    box = Sandbox.create(idle_timeout=1.5)
-    assert box.run("sleep 2; echo done").stdout == "done\n"
+    box = Sandbox.create(idle_timeout=3)
+    assert box.run("sleep 4; echo done").stdout == "done\n"
     wait_until(lambda: not sandbox_folders(home), "the idle timeout")
     assert Sandbox.get(box.id).end_reason == "idle"
 
 
 def test_a_command_cut_short_by_the_ttl_is_no_command_failure():
-    with Sandbox.ephemeral(ttl=0.5) as box, pytest.raises(SandboxGone, match="ttl ran out"):
-        box.run(sleeper())
+    with Sandbox.ephemeral() as box:
+        box.renew(0.5)
+        with pytest.raises(SandboxGone, match="ttl ran out"):
+            box.run(sleeper())
 
 
 @pytest.mark.parametrize("failure", ["setup", "block"])

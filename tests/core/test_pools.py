@@ -39,7 +39,7 @@ def test_apply_is_idempotent_and_resizes_in_place(vendor):
 def test_starting_and_deleting_members_count_toward_the_cap(vendor):
     vendor.inject("create", "late_reply*")
     vendor.inject("destroy", "ProviderUnavailable*")
-    pool = Pool.apply("ci", size=10, max_size=12, provider=vendor.provider(create_timeout=0.3))
+    pool = Pool.apply("ci", size=10, max_size=12, provider=vendor.provider(create_timeout=1))
     wait_until(lambda: refreshed(pool).deleting == 12, "the cap")
     with pytest.raises(ClaimTimeout, match="12 deleting"):
         pool.acquire(timeout=2)

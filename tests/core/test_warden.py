@@ -230,10 +230,10 @@ def test_an_owner_in_another_pid_namespace_isnt_taken_for_dead(vendor):
 
 
 def test_the_providers_deadline_rolls_until_nobody_is_left_to_renew_it(home, vendor):
-    with Program(OWNER, SANDLEASE_FAULTY_ROLLING_DEADLINE="3") as owner:
+    with Program(OWNER, SANDLEASE_FAULTY_ROLLING_DEADLINE="6") as owner:
         owner.line()
         wait_until(lambda: len(vendor.keys("renew")) >= 2, "two renewals")
-        assert Sandbox.get("dev").expires_at.timestamp() < time.time() + 3
+        assert Sandbox.get("dev").expires_at.timestamp() < time.time() + 6
         kill_together(home, owner)
     wait_until(lambda: not vendor.visible(), "the provider's own clean-up")
     assert vendor.keys("destroy") == []
@@ -254,7 +254,7 @@ def test_a_persistent_sandbox_gets_no_rolling_deadline(vendor):
 
 def test_a_sandbox_that_expired_while_the_machine_slept_says_so(home, vendor):
     vendor.inject("renew", "ProviderUnavailable*")
-    box = Sandbox.create(provider=vendor.provider(rolling_deadline=1))
+    box = Sandbox.create(provider=vendor.provider(rolling_deadline=3))
     wait_until(lambda: not vendor.visible(), "the provider's deadline")
     with pytest.raises(SandboxGone) as caught:
         box.run("true")

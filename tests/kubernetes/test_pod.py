@@ -10,7 +10,7 @@ from blockbuster import blockbuster_ctx
 from sandlease import Drive, DriveMount, Sandbox
 from sandlease.errors import NoProviderAvailable, Unsupported
 from tests.support import images
-from tests.support.kubernetes import SECOND_RUNTIME, job_name
+from tests.support.kubernetes import SECOND_RUNTIME, job_name, wait_gently
 from tests.support.registry import Registry
 
 TOKEN = secrets.token_hex(8)
@@ -78,8 +78,7 @@ def test_no_value_of_a_variable_is_in_a_url_or_a_spec(cluster, box):
 
 def test_orphans_are_reaped_and_killing_everything_spares_the_sandbox(box):
     box.run("(true &); kill -KILL -1")
-    states = box.run("sleep 0.2; ps -o stat", check=True).stdout.split()
-    assert not any(state.startswith("Z") for state in states)
+    wait_gently(lambda: "Z" not in box.run("ps -o stat", check=True).stdout, "the reaping")
 
 
 def test_a_command_that_leaves_its_input_unread_keeps_its_output(box):

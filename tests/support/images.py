@@ -3,6 +3,7 @@
 Archives are laid out as Docker 25 saves them: an OCI layout that also has `manifest.json`.
 """
 
+import contextlib
 import functools
 import gzip
 import hashlib
@@ -17,6 +18,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from tests.support.cache import CACHE
 from tests.support.requirements import require, require_programs
 
 if sys.version_info >= (3, 14):
@@ -38,7 +40,7 @@ COMPRESS = {
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 INDEX = "application/vnd.oci.image.index.v1+json"
 
-_CACHE = Path(os.environ.get("SANDLEASE_TEST_CACHE", "/var/tmp/sandlease-test-cache")) / "images"
+_CACHE = CACHE / "images"
 
 
 def entry(kind, data=b"", **fields):
@@ -183,7 +185,10 @@ def _cached(name, make_layer, **options):
     if not path.exists():
         partial = write_archive(path.with_suffix(f".{os.getpid()}"), [make_layer()], **options)
         partial.chmod(0o644)
-        partial.rename(path)
+        # The first to finish wins, so that no worker's archive changes while it is read.
+        with contextlib.suppress(FileExistsError):
+            path.hardlink_to(partial)
+        partial.unlink()
     return path
 
 

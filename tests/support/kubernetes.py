@@ -22,6 +22,7 @@ import httpx
 
 from sandlease.providers.kubernetes import KubernetesProvider
 from tests.support import images
+from tests.support.cache import CACHE
 from tests.support.namespaces import Namespaces
 from tests.support.requirements import require, require_modules, require_programs, require_root
 from tests.support.waiting import wait_until
@@ -31,8 +32,7 @@ NODES = ("node-1", "node-2")
 SECOND_RUNTIME = "second-runc"
 RBAC_MANIFEST = Path(__file__).parents[2] / "deploy" / "kubernetes-rbac.yaml"
 
-_CACHE = Path(os.environ.get("SANDLEASE_TEST_CACHE", "/var/tmp/sandlease-test-cache"))
-_PROGRAMS = _CACHE / "kubernetes" / "bin"
+_PROGRAMS = CACHE / "kubernetes" / "bin"
 _PAUSE = "localhost/sandlease-pause:test"
 _ADDRESSES = {"node-1": "10.77.0.1", "node-2": "10.77.0.2"}
 _API_PORT = 6443
@@ -339,7 +339,8 @@ class Cluster:
         second.sh(f"ip address add {_ADDRESSES['node-2']}/24 dev uplink; ip link set uplink up")
 
     def _daemon(self, node, program, **options):
-        return node.start(program, _PROGRAMS / program, *_flags(**options))
+        env = os.environ | {"GOGC": "400"}  # CPU is scarcer than memory
+        return node.start(program, _PROGRAMS / program, *_flags(**options), env=env)
 
     def _start_api_server(self):
         folder = self.folder
