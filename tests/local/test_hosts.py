@@ -43,8 +43,8 @@ def report(run, *before, prelude="", **spec):
     return json.loads(result.stdout)
 
 
-def run_here(*argv):
-    return subprocess.run(argv, capture_output=True, text=True)
+def run_here(*argv, cwd=None):
+    return subprocess.run(argv, capture_output=True, text=True, cwd=cwd)
 
 
 @pytest.mark.anyio
@@ -138,7 +138,7 @@ from sandlease import Sandbox
 with Sandbox.ephemeral() as box:
     print(box.run("python3 -c 'import sys; print(sys.prefix)'; find {private}", check=True).stdout)
 """
-    result = run_here(private / "venv" / "bin" / "python", "-c", script)
+    result = run_here("../venv/bin/python", "-c", script, cwd=private / "tools")
     assert result.stdout.split()[:1] == [str(private / "venv")], result.stderr
     assert "notes.txt" not in result.stdout
     assert "tools/other" not in result.stdout

@@ -227,3 +227,18 @@ def test_after_a_reboot_a_persistent_sandbox_restarts_on_its_files():
         assert (again.info.instance, again.errors) == (2, [])
     finally:
         box.destroy()
+
+
+@pytest.mark.anyio
+async def test_a_restart_finds_its_snapshot_though_a_power_cut_emptied_its_record(provider, home):
+    await provider.create(source := request("source", os.getpid()))
+    await provider.files(source.ref, None).mkdir("/saved")
+    await provider.snapshot(source.ref, snapshot := Ref("snapshot", "test"))
+    wanted = Request(ref=Ref("copy", "test"), spec=Spec(), owner_pid=os.getpid(), snapshot=snapshot)
+    await provider.create(wanted)
+    kill_and_wait(init_of("copy", home))
+    (folder_of("copy", home) / "record.json").write_text("")
+    await provider.restart(wanted)
+    assert (await provider.files(wanted.ref, None).stat("/saved", False)).kind == "directory"
+    for ref in (source.ref, wanted.ref):
+        await provider.destroy(ref)

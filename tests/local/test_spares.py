@@ -181,8 +181,8 @@ with sandlease.Sandbox.ephemeral() as box:
 
 @pytest.mark.parametrize(
     "change",
-    ["mv lib old; mkdir -p lib/part", "mount -t tmpfs tmpfs lib/part"],
-    ids=["a folder replaced", "a mount made"],
+    ["mv lib old; mkdir -p lib/part; rm -r include", "mount -t tmpfs tmpfs lib/part"],
+    ids=["folders replaced and removed", "a mount made"],
 )
 def test_a_spare_shows_the_hosts_tools_as_they_are_at_the_create(home, tmp_path, change):
     require_root()

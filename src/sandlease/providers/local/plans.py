@@ -86,7 +86,6 @@ class Planner:
             "cpus": spec.cpus,
             "pids": spec.pids,
             "guest": {
-                "targets": skeleton.binds + [mount["target"] for mount in mounts],
                 "workdir": spec.workdir or (image and image.workdir) or DEFAULT_WORKDIR,
                 "user": spec.user,
                 "image_user": image and image.user,

@@ -149,7 +149,7 @@ class LocalProvider(Provider):
 
     async def find(self, ledger: str) -> list[Ref]:
         # A spare belongs to no ledger, so every search for orphans clears away the abandoned ones.
-        if await to_thread.run_sync(jobs.abandoned, self._folders.spares):
+        if await to_thread.run_sync(lambda: list(jobs.unlocked_in(self._folders.spares))):
             with contextlib.suppress(SandleaseError):
                 await self._server.ask({"op": "sweep", "folder": self._folders.spares})
         try:

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import socket
 import stat
 import tempfile
 import zlib
@@ -10,53 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from sandlease.host import syscalls
 from sandlease.providers.local.obstacles import Obstacle
 
-_ALLOWED = """
-    read readv pread64 preadv preadv2 write writev pwrite64 pwritev pwritev2 lseek close close_range
-    open openat openat2 creat dup dup2 dup3 pipe pipe2 fcntl ioctl flock sendfile splice tee
-    copy_file_range fsync fdatasync sync_file_range syncfs sync fadvise64 fallocate readahead
-    truncate ftruncate stat lstat fstat newfstatat statx statfs fstatfs access faccessat faccessat2
-    getdents getdents64 getcwd chdir fchdir chroot mkdir mkdirat rmdir mknod mknodat link linkat
-    symlink symlinkat readlink readlinkat unlink unlinkat rename renameat renameat2 umask
-    chmod fchmod fchmodat chown fchown lchown fchownat utime utimes futimesat utimensat
-    getxattr lgetxattr fgetxattr listxattr llistxattr flistxattr setxattr lsetxattr fsetxattr
-    removexattr lremovexattr fremovexattr name_to_handle_at
-    inotify_init inotify_init1 inotify_add_watch inotify_rm_watch
-    io_setup io_destroy io_submit io_cancel io_getevents io_pgetevents ioprio_get ioprio_set
-
-    brk mmap munmap mremap mprotect madvise mincore msync mlock mlock2 mlockall munlock munlockall
-    membarrier memfd_create pkey_alloc pkey_free pkey_mprotect get_mempolicy map_shadow_stack
-
-    fork vfork execve execveat exit exit_group wait4 waitid kill tkill tgkill pidfd_open
-    pidfd_send_signal getpid getppid gettid getpgid getpgrp setpgid getsid setsid prctl arch_prctl
-    ptrace process_vm_readv process_vm_writev set_tid_address set_robust_list get_robust_list rseq
-    futex futex_waitv getrlimit setrlimit getrusage getpriority setpriority getcpu times
-    sched_yield sched_getaffinity sched_setaffinity sched_getattr sched_setattr sched_getparam
-    sched_setparam sched_getscheduler sched_setscheduler sched_get_priority_max
-    sched_get_priority_min sched_rr_get_interval seccomp landlock_create_ruleset landlock_add_rule
-    landlock_restrict_self riscv_flush_icache riscv_hwprobe
-
-    getuid geteuid getgid getegid getresuid getresgid getgroups setuid setgid setreuid setregid
-    setresuid setresgid setfsuid setfsgid setgroups capget capset
-
-    rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend rt_sigtimedwait
-    rt_sigqueueinfo rt_tgsigqueueinfo sigaltstack signalfd signalfd4 pause restart_syscall
-
-    time gettimeofday clock_gettime clock_getres clock_nanosleep nanosleep alarm getitimer
-    setitimer timer_create timer_delete timer_gettime timer_settime timer_getoverrun
-    timerfd_create timerfd_gettime timerfd_settime adjtimex clock_adjtime
-
-    poll ppoll select pselect6 epoll_create epoll_create1 epoll_ctl epoll_wait epoll_pwait
-    epoll_pwait2 eventfd eventfd2
-
-    bind listen accept accept4 connect shutdown getsockname getpeername getsockopt setsockopt
-    sendto sendmsg sendmmsg recvfrom recvmsg recvmmsg
-
-    shmget shmat shmdt shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl
-    mq_open mq_unlink mq_timedsend mq_timedreceive mq_notify mq_getsetattr
-
-    uname sysinfo getrandom
+_ALLOWED = f"""
+    {syscalls.HARMLESS}
+    open openat openat2 creat mknod mknodat chmod fchmod fchmodat chroot name_to_handle_at
+    adjtimex clock_adjtime get_mempolicy map_shadow_stack riscv_flush_icache riscv_hwprobe
 """
 # Any other call looks missing, so that a program falls back as on an older kernel. That is how
 # `clone3`, whose flags a filter can't read, gives way to `clone`. These say no instead.
@@ -69,22 +28,13 @@ _FORBIDDEN = """
 _CGROUP_NAMESPACE, _TIME_NAMESPACE, _OTHER_NAMESPACES = 0x02000000, 0x80, 0x7C020000
 # Plain, and with the switches for `uname` and address randomization that debuggers use, or a query.
 _PERSONALITIES = (0, 0x8, 0x20000, 0x20008, 0x40000, 0xFFFFFFFF)
-_MODE_ARGUMENT = {
-    "chmod": 1,
-    "fchmod": 1,
-    "creat": 1,
-    "mknod": 1,
-    "fchmodat": 2,
-    "mknodat": 2,
-    "open": 2,
-    "openat": 3,
-}
 
 
 def programs(cache: Path) -> tuple[str, str]:
     """In hex: the filter for every guest, and one more for a guest that can write to the host."""
     host = os.uname()
-    version = zlib.crc32(Path(__file__).read_bytes() + f"{host.machine} {host.release}".encode())
+    rules = Path(__file__).read_bytes() + Path(syscalls.__file__).read_bytes()
+    version = zlib.crc32(rules + f"{host.machine} {host.release}".encode())
     path = cache / f"seccomp-{version:08x}"
     try:
         usual, no_setuid, checksum = path.read_text().split()
@@ -136,7 +86,7 @@ def _usual(library: Any) -> Any:
         rules.add_rule(allow, name, library.Arg(0, library.MASKED_EQ, mask, 0))
         for bit in (1 << place for place in range(32) if mask >> place & 1):
             rules.add_rule(forbid, name, library.Arg(0, library.MASKED_EQ, bit, bit))
-    for family in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK):
+    for family in syscalls.SOCKET_FAMILIES:
         for name in ("socket", "socketpair"):
             rules.add_rule(allow, name, library.Arg(0, equal, family))
     for personality in _PERSONALITIES:
@@ -150,7 +100,7 @@ def _usual(library: Any) -> Any:
 def _no_setuid(library: Any) -> Any:
     rules = library.SyscallFilter(library.ALLOW)
     rules.add_rule(library.ERRNO(errno.ENOSYS), "openat2")  # its mode is out of a filter's reach
-    for name, position in _MODE_ARGUMENT.items():
+    for name, position in syscalls.MODE_ARGUMENT.items():
         for bit in (stat.S_ISUID, stat.S_ISGID):
             has_bit = library.Arg(position, library.MASKED_EQ, bit, bit)
             # Without one of these flags, the mode is whatever a register happened to hold.

@@ -105,13 +105,14 @@ class Skeleton:
 
     def _add_python(self) -> None:
         """The interpreter and its packages, and nothing else from the folders around them."""
-        real = os.path.realpath(sys.executable)
+        python = os.path.abspath(sys.executable)  # it keeps the ".." of how it was called
+        real = os.path.realpath(python)
         for prefix in (os.path.realpath(sys.base_prefix), sys.base_prefix, sys.prefix):
             for part in _PYTHON_PARTS:
-                self._share(os.path.join(prefix, part))
+                self._share(os.path.abspath(os.path.join(prefix, part)))
         self._share(real)
         # A virtual environment may reach its interpreter through links that lie elsewhere.
-        step = sys.executable
+        step = python
         for _ in range(16):
             if not self._is_provided(step):
                 self._add(step, link=real)
@@ -119,7 +120,7 @@ class Skeleton:
                 break
             step = os.path.normpath(os.path.join(os.path.dirname(step), os.readlink(step)))
 
-        folder = os.path.dirname(sys.executable)
+        folder = os.path.dirname(python)
         python3 = os.path.join(folder, "python3")
         if os.path.realpath(python3) != real or not self._is_provided(python3):
             folder = _PYTHON_SHIMS

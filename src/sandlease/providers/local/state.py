@@ -8,7 +8,6 @@ import os
 import socket
 from collections.abc import AsyncGenerator
 
-import anyio
 from anyio import to_thread
 
 from sandlease.contract import Fault, State
@@ -32,7 +31,7 @@ async def inspect(folder: str) -> State | None:
     if not exists(folder):
         return None
     try:
-        with anyio.fail_after(_PATIENCE):
+        async with asyncio.timeout(_PATIENCE):
             state = await ask_init(folder, {"op": "state"})
     except SandboxGone:
         return await to_thread.run_sync(_without_init, folder)

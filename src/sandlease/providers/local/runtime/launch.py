@@ -11,6 +11,9 @@ import sys
 def main(mode: str, *ranges: str) -> None:
     # Imported under a short name, since `sandlease` would bring all its dependencies along.
     sys.path.append(os.path.dirname(os.path.dirname(__file__)))
+    # `shutil` and `tarfile` do without these. Each library slows every fork and exit, and with the
+    # last two libc would look up names, and load the guest's libraries to do so.
+    sys.modules.update(dict.fromkeys(("bz2", "lzma", "zlib", "grp", "pwd")))  # type: ignore[arg-type]
     identity = __import__("runtime.server.identity", fromlist=["*"])
     if mode == "root" and os.fork():
         os._exit(0)

@@ -25,6 +25,8 @@ RECORD = "record.json"
 FILES = "files"
 """The overlay's upper folder, or a snapshot's copy of one."""
 WORK = "work"
+SCRATCH = "work/work"
+"""What the overlay makes in its work folder."""
 IMAGE = "image"
 """The pin that keeps its image in the store."""
 
@@ -36,8 +38,7 @@ def control_address(folder: int) -> str:
 
 def read(folder: str) -> Message | None:
     try:
-        with open(f"{folder}/{RECORD}", "rb", buffering=0) as file:
-            record: Message = json.loads(file.read().decode())
+        record: Message = json.loads(read_text(f"{folder}/{RECORD}"))
     except (FileNotFoundError, ValueError):  # a power cut can leave it empty
         return None
     if record["version"] > VERSION:

@@ -84,19 +84,20 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
     _call("mount", f"mounting {kind or target}", *paths, flags, options.encode())
 
 
-def copy_tree(source: int, attributes: int, map_ids_as: int | None = None) -> int:
+def copy_tree(source: str | int, attributes: int, map_ids_as: int | None = None) -> int:
     """A detached copy of the mounts at `source`, for `attach_tree` in any mount namespace."""
     flags = 1 | os.O_CLOEXEC | _AT_EMPTY_PATH | _AT_RECURSIVE
-    tree = _call("syscall", "copying a mount", _OPEN_TREE, source, b"", flags)
+    where = (source, b"") if isinstance(source, int) else (_AT_FDCWD, os.fsencode(source))
+    tree = _call("syscall", f"copying the mount at {source}", _OPEN_TREE, *where, flags)
     try:
-        restrict_tree(tree, attributes, map_ids_as)
+        _restrict_tree(tree, attributes, map_ids_as)
     except OSError:
         os.close(tree)
         raise
     return tree
 
 
-def restrict_tree(tree: int, attributes: int, map_ids_as: int | None = None) -> None:
+def _restrict_tree(tree: int, attributes: int, map_ids_as: int | None = None) -> None:
     if map_ids_as is not None:
         attributes |= 0x100000
     # Private, or what a guest mounts on the copy would show on the host.
@@ -112,11 +113,9 @@ def attach_tree(tree: int, target: str) -> None:
 
 
 def bind_read_only(source: str, target: str) -> None:
-    opened = os.open(source, os.O_PATH)
-    tree = copy_tree(opened, READ_ONLY)
+    tree = copy_tree(source, READ_ONLY)
     attach_tree(tree, target)
     os.close(tree)
-    os.close(opened)
 
 
 def switch_root(path: str) -> None:

@@ -32,6 +32,7 @@ def main(server: socket.socket, id_count: int, processes: int) -> NoReturn:
     """The server speaks three times: the ids are mapped, here is the plan, and start."""
     try:
         linux.close_all_but(server.fileno())
+        wire.send(server, {"pid": int(os.readlink("/proc/self"))})  # as the host knows it
         mapped, _ = _hear(server)
         _isolate(processes)
         if mapped["report"]:

@@ -146,10 +146,6 @@ class _Tar(tarfile.TarFile):
         """Whoever extracts owns it all."""
 
 
-# With these, tarfile would ask libc for names, and libc would load the guest's libraries.
-vars(tarfile).update(pwd=None, grp=None)
-
-
 def _pack(client: socket.socket, path: str) -> None:
     def whole_seconds(entry: tarfile.TarInfo) -> tarfile.TarInfo:
         entry.mtime = int(entry.mtime)  # a fraction would cost an extended header

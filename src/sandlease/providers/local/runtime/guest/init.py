@@ -50,9 +50,9 @@ class Init:
                 yield owner
                 # Word of a new owner, which its sender doesn't wait for us to read, may be queued.
                 for _ in range(layout.BACKLOG):
+                    yield 0.0
                     if not wire.is_readable(self._listener.fileno()):
                         break
-                    yield 0.0
                 os._exit(0)
             finally:
                 os.close(owner)

@@ -71,10 +71,11 @@ def _stage_proc() -> None:
         with contextlib.suppress(FileNotFoundError):
             linux.bind_read_only(f"proc/{name}", f"proc/{name}")
     for name in _HIDDEN_IN_PROC:
-        if os.path.isdir(path := f"proc/{name}"):
-            linux.bind_read_only("empty", path)
-        elif os.path.exists(path):
-            linux.mount("/dev/null", path, flags=linux.MS_BIND)
+        with contextlib.suppress(FileNotFoundError):
+            if stat.S_ISDIR(os.stat(path := f"proc/{name}").st_mode):
+                linux.bind_read_only("empty", path)
+            else:
+                linux.mount("/dev/null", path, flags=linux.MS_BIND)
 
 
 def enter(layers: list[int], memory: int | None) -> None:

@@ -32,7 +32,7 @@ class Boot:
         self.plan = plan
         self.record: wire.Message = {}
         self.sources: mounts.Sources = {}
-        self.is_furnished = False
+        self._is_furnished = False
         self._lock = [folder]
         self._channels: list[socket.socket] = []
 
@@ -43,20 +43,22 @@ class Boot:
             listener = _listen(self.folder)
         except FileNotFoundError:
             raise wire.Refusal("SandboxGone", "it was destroyed as it started") from None
-        fds: dict[str, list[int]] = {"listener": [listener], "layers": [], "mounts": []}
-        try:
+        with listener, contextlib.closing(mounts.Detached()) as opened:
             self._init = yield from nursery.take(self.plan["pids"])
             self._channels.append(self._init.channel)
             self.record = inits.describe(self._init.pid, self.folder) | {"layers": layers}
             self._write_record(groups)
             if not again:
                 self._require_snapshot()
-            self.sources = mounts.open_system(self.path, self.plan, layers, ids, fds)
-            mounts.open_chosen(self.plan, ids, self._init.pid, fds["mounts"])
-            self._init.tell(self.plan["guest"], fds)
-        finally:
-            for opened in fds.values():
-                wire.close_all(opened)
+            opened.open_layers(self.path, self.plan, layers, ids)
+            opened.open_host_tools(self.plan["skeleton"]["binds"])
+            for mount in self.plan["mounts"]:
+                opened.open_chosen(mount, ids, self._init.pid)
+            self.sources = opened.sources
+            self._init.tell(
+                self.plan["guest"] | {"targets": opened.targets},
+                {"listener": [listener.fileno()], "layers": opened.layers, "mounts": opened.mounts},
+            )
 
     def claim(self, groups: dict[str, str]) -> None:
         """Do what had to wait until a spare's folder was a sandbox's."""
@@ -76,9 +78,9 @@ class Boot:
                 wire.close_all(opened)
 
     def until_furnished(self) -> Task:
-        if not self.is_furnished:
+        if not self._is_furnished:
             yield from self._init.hear()
-            self.is_furnished = True
+            self._is_furnished = True
 
     def has_died(self) -> bool:
         return wire.has_hung_up(self._init.channel)
@@ -99,30 +101,30 @@ class Boot:
 
     def _clear(self, ids: Ids, again: bool) -> Generator[int | float, None, list[str]]:
         """Ready the folder for an overlay, and return the snapshot layers that go under it."""
+        record = layout.read(self.path) if again else None  # a power cut can lose it
         if again:
             os.stat(layout.CONTROL, dir_fd=self.folder)
-            record = layout.read(self.path) or {"layers": []}
-            yield from inits.stop(record, self.folder)
+            yield from inits.stop(record or {}, self.folder)
             trees.remove(f"{self.path}/{layout.WORK}")
-            if inits.is_ours(record, self.folder):
+            if record and inits.is_ours(record, self.folder):
                 cgroups.remove(record["cgroups"])
-            layers: list[str] = record["layers"]
         else:
-            layers = snapshots.layers_of(self.plan["snapshot"]) if self.plan["snapshot"] else []
             os.mkdir(layout.FILES, dir_fd=self.folder)
         os.mkdir(layout.WORK, dir_fd=self.folder)
         if ids.root:
             for name in (".", layout.WORK, *([] if again else [layout.FILES])):
                 os.chown(name, ids.base, ids.base, dir_fd=self.folder)
-        return layers
+        if record:
+            return list(record["layers"])
+        return snapshots.layers_of(self.plan["snapshot"]) if self.plan["snapshot"] else []
 
 
-def _listen(folder: int) -> int:
+def _listen(folder: int) -> socket.socket:
     address = layout.control_address(folder)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(f"{address}.new")
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(f"{address}.new")
-        listener.listen(layout.BACKLOG)
-        os.rename(f"{address}.new", address)
-        return listener.detach()
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(f"{address}.new")
+    listener.listen(layout.BACKLOG)
+    os.rename(f"{address}.new", address)
+    return listener

@@ -83,8 +83,7 @@ def shield_interpreter() -> bool:
 
 def _write(path: str, text: str) -> None:
     try:
-        with open(path, "wb", buffering=0) as file:
-            file.write(text.encode())
+        layout.write_text(path, text)
     except OSError as error:
         raise OSError(error.errno, error.strerror, "mapping a user namespace's ids") from None
 

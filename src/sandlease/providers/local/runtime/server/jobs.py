@@ -12,7 +12,7 @@ from . import trees
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Generator
+    from collections.abc import Callable, Generator, Iterator
 
 
 def in_background(
@@ -64,17 +64,15 @@ def children(path: str) -> list[str]:
         return []
 
 
-def abandoned(parent: str) -> list[str]:
-    """The folders in `parent` whose lock nobody holds."""
-    return list(filter(is_unlocked, children(parent)))
-
-
-def is_unlocked(path: str) -> bool:
-    try:
-        folder = os.open(path, os.O_DIRECTORY)
-    except FileNotFoundError:
-        return False
-    try:
-        return try_lock(folder)
-    finally:
-        os.close(folder)
+def unlocked_in(parent: str) -> Iterator[str]:
+    """Each folder whose lock nobody holds. It is ours until the next is asked for."""
+    for path in children(parent):
+        try:
+            folder = os.open(path, os.O_DIRECTORY)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        try:
+            if try_lock(folder):
+                yield path
+        finally:
+            os.close(folder)

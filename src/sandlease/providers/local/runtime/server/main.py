@@ -122,6 +122,7 @@ class Server:
                 yield from self._booter.boot(client, request, fds, check_wanted)
             case "destroy":
                 yield from sandboxes.destroy(client, folder)
+                self._spares.after_destroy()
             case "snapshot":
                 yield from snapshots.take(client, folder, request["sandbox"], check_wanted)
             case "delete_snapshot":

@@ -14,46 +14,61 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .identity import Ids
 
-    Sources = dict[str, tuple[int, int]]
+    Sources = dict[str, tuple[int, int] | None]
     """The device and inode that each path led to. A mount keeps its inode from being reused."""
 
 _HARMLESS = linux.NO_SETUID | linux.NO_DEVICES
 
 
-def open_system(
-    folder: str, plan: wire.Message, layers: list[str], ids: Ids, fds: dict[str, list[int]]
-) -> Sources:
-    """Open the sandbox's folder, the overlay's lower ones from the top down, and host tools."""
-    skeleton = plan["skeleton"]
-    if not os.path.exists(skeleton["path"]):
-        _build(skeleton["path"], json.loads(skeleton["entries"]), ids)
-    saved = [f"{plan['snapshots']}/{key}/{layout.FILES}" for key in layers]
-    lowers = [*saved, skeleton["path"], *plan["image_layers"]]
-    for path in (folder, *lowers):
-        fds["layers"].append(_copy(os.open(path, os.O_PATH), 0))
-    for path in skeleton["binds"]:
-        try:
-            fds["mounts"].append(_copy(os.open(path, os.O_PATH), _HARMLESS | linux.READ_ONLY))
-        except OSError as error:
-            raise _refusal(path, error) from None
-    opened = map(_identity, fds["layers"][1:] + fds["mounts"])
-    return dict(zip(lowers + skeleton["binds"], opened, strict=True))
+class Detached:
+    """The mounts for one init, which attaches them."""
 
+    def __init__(self) -> None:
+        self.layers: list[int] = []
+        """The sandbox's own folder, then the overlay's lower folders from the top down."""
+        self.mounts: list[int] = []
+        self.targets: list[str] = []
+        self.sources: Sources = {}
 
-def open_chosen(plan: wire.Message, ids: Ids, init: int, opened: list[int]) -> None:
-    """Open the folders and drives that the caller asked for."""
-    for mount in plan["mounts"]:
+    def open_layers(self, folder: str, plan: wire.Message, layers: list[str], ids: Ids) -> None:
+        skeleton = plan["skeleton"]
+        if not os.path.exists(skeleton["path"]):
+            _build(skeleton["path"], json.loads(skeleton["entries"]), ids)
+        saved = [f"{plan['snapshots']}/{key}/{layout.FILES}" for key in layers]
+        self.layers.append(linux.copy_tree(folder, 0))
+        for path in (*saved, skeleton["path"], *plan["image_layers"]):
+            self.layers.append(linux.copy_tree(path, 0))
+            self.sources[path] = _identity(self.layers[-1])
+
+    def open_host_tools(self, paths: list[str]) -> None:
+        for path in paths:
+            try:
+                self.mounts.append(linux.copy_tree(path, _HARMLESS | linux.READ_ONLY))
+            except FileNotFoundError:  # uninstalled since the program looked at the host
+                self.sources[path] = None
+            except OSError as error:
+                raise _refusal(path, error) from None
+            else:
+                self.targets.append(path)
+                self.sources[path] = _identity(self.mounts[-1])
+
+    def open_chosen(self, mount: wire.Message, ids: Ids, init: int) -> None:
+        """A folder or a drive that the caller asked for."""
         attributes = _HARMLESS | linux.READ_ONLY * mount["read_only"]
         try:
             if mount["kind"] == "drive":
-                source = drives.open_folder(mount["source"], mount["subpath"], ids)
-                opened.append(_copy(source, attributes))
+                self.mounts.append(_copy_drive(mount, attributes, ids))
             elif ids.root:
-                opened.append(_copy_with_owners(mount, attributes, init))
+                self.mounts.append(_copy_with_owners(mount, attributes, init))
             else:
-                opened.append(_copy(os.open(mount["source"], os.O_PATH), attributes))
+                self.mounts.append(linux.copy_tree(mount["source"], attributes))
         except OSError as error:
             raise _refusal(mount["source"], error) from None
+        self.targets.append(mount["target"])
+
+    def close(self) -> None:
+        wire.close_all(self.layers)
+        wire.close_all(self.mounts)
 
 
 def differ(sources: Sources) -> bool:
@@ -71,8 +86,11 @@ class Table:
         return wire.has_event(self._file, select.POLLPRI)
 
 
-def _identity(file: str | int) -> tuple[int, int]:
-    status = os.stat(file)
+def _identity(file: str | int) -> tuple[int, int] | None:
+    try:
+        status = os.stat(file)
+    except FileNotFoundError:
+        return None
     return status.st_dev, status.st_ino
 
 
@@ -81,23 +99,24 @@ def _refusal(source: str, error: OSError) -> wire.Refusal:
     return wire.Refusal(kind, f"{source} can't be mounted: {error.strerror}")
 
 
-def _copy(source: int, attributes: int, map_ids_as: int | None = None) -> int:
+def _copy_drive(mount: wire.Message, attributes: int, ids: Ids) -> int:
+    folder = drives.open_folder(mount["source"], mount["subpath"], ids)
     try:
-        return linux.copy_tree(source, attributes, map_ids_as)
+        return linux.copy_tree(folder, attributes)
     finally:
-        os.close(source)
+        os.close(folder)
 
 
 def _copy_with_owners(mount: wire.Message, attributes: int, init: int) -> int:
     """Show the files with the ids that they have on the host, so that the guest can use them."""
     namespace = os.open(f"/proc/{init}/ns/user", os.O_RDONLY)
     try:
-        return _copy(os.open(mount["source"], os.O_PATH), attributes, namespace)
+        return linux.copy_tree(mount["source"], attributes, namespace)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.EPERM):
             raise
         if mount["read_only"]:
-            return _copy(os.open(mount["source"], os.O_PATH), attributes)
+            return linux.copy_tree(mount["source"], attributes)
         reason = "its filesystem has no id-mapped mounts, so mount it read-only or use a drive"
         raise OSError(error.errno, reason) from None
     finally:

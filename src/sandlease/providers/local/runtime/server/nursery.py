@@ -55,8 +55,7 @@ class Nursery:
     def prove(self) -> Task:
         """Go through all that needs a privilege, and raise what goes wrong."""
         self._blank = yield from self._make(DEFAULT_PIDS, report=True)
-        with open(os.devnull, "rb") as anything:
-            os.close(linux.copy_tree(anything.fileno(), linux.READ_ONLY))
+        os.close(linux.copy_tree(os.devnull, linux.READ_ONLY))
         yield from self._blank.hear()
 
     def take(self, pids: int | None) -> Generator[int, None, Blank]:

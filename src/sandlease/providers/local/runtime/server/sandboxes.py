@@ -57,7 +57,7 @@ class Booter:
             yield from boot.until_furnished()
             wire.send(client, {})
         if not again:
-            self._spares.expect_more_of(plan)
+            self._spares.after_create(plan)
 
 
 def destroy(client: socket.socket, path: str) -> Task:
@@ -75,7 +75,7 @@ def destroy(client: socket.socket, path: str) -> Task:
         # What a deleted snapshot left for this sandbox's sake goes with it.
         layers = record.get("layers")
         unneeded = layers and not layout.read(f"{snapshots.store_beside(path)}/{layers[0]}")
-        if not unneeded and trees.remove_if_small(path, held):
+        if not unneeded and _remove_if_small(path, held):
             wire.send(client, {})
             return
 
@@ -87,3 +87,14 @@ def destroy(client: socket.socket, path: str) -> Task:
         jobs.in_background(client, finish, folder)
     finally:
         wire.close_all(held)
+
+
+def _remove_if_small(path: str, held: list[int]) -> bool:
+    with contextlib.suppress(OSError):  # all that there is, unless the guest wrote something
+        for name in (layout.SCRATCH, layout.WORK, layout.FILES):
+            held.append(os.open(name, os.O_PATH, dir_fd=held[0]))
+            os.rmdir(name, dir_fd=held[0])
+        os.unlink(layout.RECORD, dir_fd=held[0])
+        os.rmdir(path)
+        return True
+    return trees.remove_if_small(path, held)

@@ -108,9 +108,7 @@ def sweep(store: str) -> None:
     fcntl.flock(sweeping, fcntl.LOCK_EX)
     # One whose folder is locked is being taken. One that is empty is about to be locked.
     deleted = [
-        path
-        for path in jobs.children(store)
-        if jobs.children(path) and jobs.is_unlocked(path) and not layout.read(path)
+        path for path in jobs.unlocked_in(store) if jobs.children(path) and not layout.read(path)
     ]
     ledgers = jobs.children(os.path.join(os.path.dirname(store), "sandboxes"))
     # Sandboxes first: a new snapshot has its record before its source can lose its own.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 
 from .. import layout, wire
 from . import inits, jobs, mounts, trees
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from .nursery import Nursery
 
 _LIFETIME = 5.0
+_TIME_TO_MAKE = 0.008
+_LONGEST_DELAY = 0.025
 
 
 class Spares:
@@ -28,33 +31,70 @@ class Spares:
         self._ids = ids
         self._nursery = nursery
         self._last_plan: wire.Message | None = None
-        self._spare: Boot | None = None
+        self._is_repeated = False
+        self._idle_since: float | None = 0.0
+        """When the last destroy ended, if no create has followed it."""
+        self._caller_pauses = False
+        self._delaying: Task | None = None
         self._keeping: Task | None = None
+        self._spare: Boot | None = None
         self._mount_table = mounts.Table()
         self._is_closed = False
 
     def take(self, plan: wire.Message, path: str) -> Boot | None:
         """Move the spare to `path`, if it is just what a boot of this plan would make now."""
+        since, self._idle_since = self._idle_since, None
+        self._caller_pauses = since is not None and time.monotonic() > since + _TIME_TO_MAKE
         spare = self._spare
         if spare is None or spare.plan != plan:
             return None
-        try:
-            if spare.has_died() or self._mount_table.has_changed() or mounts.differ(spare.sources):
-                raise FileNotFoundError
-            os.rename(spare.path, path)
-        except OSError:
-            self._drop()
-            return None
-        spare.path = path
-        self._let_go()
-        return spare
+        with contextlib.suppress(OSError):
+            is_stale = self._mount_table.has_changed() or mounts.differ(spare.sources)
+            if not (is_stale or spare.has_died()):
+                os.rename(spare.path, path)
+                spare.path = path
+                self._let_go()
+                return spare
+        self._drop()
+        return None
 
-    def expect_more_of(self, plan: wire.Message) -> None:
+    def after_create(self, plan: wire.Message) -> None:
+        """Work ahead: at once for a caller who is in a hurry, else in its next pause, so as not to
+        take a core and the kernel's mount lock from a sandbox that only lives for a moment."""
         last, self._last_plan = self._last_plan, plan
-        if self._is_closed:
+        self._is_repeated = plan == last
+        if not self._caller_pauses:
+            self._work_ahead()
+        elif not self._delaying:
+            self._delaying = self._delay()
+            self._loop.start(self._delaying)
+        if last is None:
+            with contextlib.suppress(OSError):
+                sweep(plan["spares"])
+
+    def after_destroy(self) -> None:
+        self._idle_since = time.monotonic()
+        if self._delaying:
+            self._loop.cancel(self._delaying)
+            self._delaying = None
+            self._work_ahead()
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._spare:
+            self._drop()
+
+    def _delay(self) -> Task:
+        yield _LONGEST_DELAY
+        self._delaying = None
+        self._work_ahead()
+
+    def _work_ahead(self) -> None:
+        plan = self._last_plan
+        if plan is None or self._is_closed:
             return
         # Nobody's folders and drives are opened unasked.
-        is_worth_it = plan == last and not plan["mounts"]
+        is_worth_it = self._is_repeated and not plan["mounts"]
         if is_worth_it and self._spare and self._spare.plan != plan:
             self._drop()
         if is_worth_it and not self._keeping:
@@ -62,20 +102,12 @@ class Spares:
             self._loop.start(self._keeping)
         else:
             self._loop.start(self._nursery.refill(plan["pids"]))
-        if last is None:
-            with contextlib.suppress(OSError):
-                sweep(plan["spares"])
-
-    def close(self) -> None:
-        self._is_closed = True
-        if self._spare:
-            self._drop()
 
     def _keep(self, plan: wire.Message) -> Task:
         spare = None
         # Whatever goes wrong here, the next create meets it too, and reports it.
         with contextlib.suppress(OSError, wire.Refusal):
-            self._mount_table.has_changed()
+            self._mount_table.has_changed()  # only later changes count
             spare = _begin(plan)
             yield from spare.furnish(self._ids, self._nursery, {}, again=False)
             if not self._is_closed:
@@ -102,7 +134,7 @@ class Spares:
 
 def sweep(store: str) -> None:
     """Remove the spares of servers that were killed. Their inits left with them."""
-    for path in jobs.abandoned(store):
+    for path in jobs.unlocked_in(store):
         trees.remove(path)
 
 
@@ -119,12 +151,11 @@ def _begin(plan: wire.Message) -> Boot:
 
 def _tidy(folder: int) -> None:
     """Spare a destroy the marks of a `volatile` overlay, and let its user delete the home."""
-    scratch = f"{layout.WORK}/work"
-    os.chmod(scratch, 0o700, dir_fd=folder)
+    os.chmod(layout.SCRATCH, 0o700, dir_fd=folder)
     with contextlib.suppress(FileNotFoundError):
-        os.unlink(f"{scratch}/incompat/volatile/dirty", dir_fd=folder)
-        os.rmdir(f"{scratch}/incompat/volatile", dir_fd=folder)
-        os.rmdir(f"{scratch}/incompat", dir_fd=folder)
+        os.unlink(f"{layout.SCRATCH}/incompat/volatile/dirty", dir_fd=folder)
+        os.rmdir(f"{layout.SCRATCH}/incompat/volatile", dir_fd=folder)
+        os.rmdir(f"{layout.SCRATCH}/incompat", dir_fd=folder)
 
 
 def _discard(spare: Boot) -> Task:

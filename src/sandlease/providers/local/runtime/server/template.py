@@ -69,13 +69,10 @@ def _serve(orders: socket.socket, ids: Ids) -> None:
             processes = min(processes, most)
         with wire.adopt(fds.pop()) as channel:
             try:
-                pid = _clone(ids, processes, owner)
+                if _clone(ids, processes, owner) == 0:
+                    boot.main(channel, ids.count, processes)
             except OSError as error:
                 wire.send(channel, wire.failure(error))
-                continue
-            if pid == 0:
-                boot.main(channel, ids.count, processes)
-            wire.send(channel, {"pid": pid})
 
 
 def _clone(ids: Ids, processes: int, owner: int) -> int:
