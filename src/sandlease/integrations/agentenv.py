@@ -1,8 +1,10 @@
 """A sandbox provider for agentenv. Each sandbox is one image, running its own command."""
 
 import contextlib
+import hashlib
+import shutil
 import tarfile
-from collections.abc import AsyncIterator
+import time
 from pathlib import Path
 from typing import Literal
 
@@ -26,9 +28,12 @@ from sandlease import (
     SandboxGone,
     SandboxNotFound,
 )
+from sandlease.host.locks import locked
+from sandlease.host.paths import state_home
 
 # As long as agentenv itself waits for an agent's card.
 _TIME_TO_LISTEN = 300
+_KEEP_UNUSED = 7 * 86400
 
 
 class SandleaseProvider(SandboxProvider):
@@ -74,21 +79,22 @@ class SandleaseProvider(SandboxProvider):
     ) -> Sandbox:
         policy = self.effective_network_policy(network_policy)
         allowed = [*policy.allow_hosts, *policy.allow_cidrs]
+        artifact = self._artifacts.get(image_name)
+        image = await _image_of(artifact) if artifact else Image.from_registry(image_name)
         async with contextlib.AsyncExitStack() as undo:
-            async with _fetched(image_name, self._artifacts.get(image_name)) as image:
-                box = await AsyncSandbox.create(
-                    provider=self._provider,
-                    isolation=self._isolation,
-                    image=image,
-                    env=env,
-                    ports=[port],
-                    cpus=cpu if self._limits else None,
-                    memory=memory << 20 if self._limits else None,
-                    network=allowed if policy.restricts_egress else "public",
-                    labels={**(attribution or {}), "framework": "agentenv"},
-                    ttl=timeout,
-                )
-                await undo.enter_async_context(box)
+            box = await AsyncSandbox.create(
+                provider=self._provider,
+                isolation=self._isolation,
+                image=image,
+                env=env,
+                ports=[port],
+                cpus=cpu if self._limits else None,
+                memory=memory << 20 if self._limits else None,
+                network=allowed if policy.restricts_egress else "public",
+                labels={**(attribution or {}), "framework": "agentenv"},
+                ttl=timeout,
+            )
+            await undo.enter_async_context(box)
             if not box.image_command:
                 raise ImageRefused(
                     f"{box.provider} knows no ENTRYPOINT or CMD of {image_name}, "
@@ -161,25 +167,47 @@ class _Process:
         return (await self._process.wait()).exit_code
 
 
-@contextlib.asynccontextmanager
-async def _fetched(name: str, artifact: DockerImageArtifact | None) -> AsyncIterator[Image]:
+async def _image_of(artifact: DockerImageArtifact) -> Image:
     """The image in the form that agentenv's store keeps it in."""
-    if artifact is None:
-        yield Image.from_registry(name)
-        return
-    async with anyio.TemporaryDirectory(prefix="sandlease-agentenv-") as folder:
-        yield await anyio.to_thread.run_sync(_download, artifact, Path(folder))
-
-
-def _download(artifact: DockerImageArtifact, folder: Path) -> Image:
-    def fetch(url: str) -> Path:
-        get_config().get_object_store_at(url).download_to_file(url, str(folder / "fetched.tar.gz"))
-        return folder / "fetched.tar.gz"
-
     if artifact.tar_gz_object_url:
-        return Image.from_archive(fetch(artifact.tar_gz_object_url))
+        return Image.from_archive(await _fetched(artifact.tar_gz_object_url, unpack=False))
     if artifact.context_only and artifact.build_context_object_url and artifact.dockerfile_path:
-        with tarfile.open(fetch(artifact.build_context_object_url)) as context:
-            context.extractall(folder / "context", filter="data")
-        return Image.from_context(folder / "context", dockerfile=artifact.dockerfile_path)
+        context = await _fetched(artifact.build_context_object_url, unpack=True)
+        return Image.from_context(context, dockerfile=artifact.dockerfile_path)
     return Image.from_registry(artifact.pinned_name)
+
+
+async def _fetched(url: str, unpack: bool) -> Path:
+    """The copy stays, because providers know an archive that they have imported by its file."""
+    folder = await anyio.to_thread.run_sync(_folder_for, url)
+    async with locked(folder / "lock"):
+        return await anyio.to_thread.run_sync(_fetch, url, folder, unpack)
+
+
+def _folder_for(url: str) -> Path:
+    # An object is written once, but a store may be emptied and filled again.
+    metadata = get_config().get_object_store_at(url).get_object_metadata_at(url)
+    home = state_home()
+    home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = home / "agentenv" / hashlib.sha256(repr((url, metadata)).encode()).hexdigest()[:32]
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _fetch(url: str, folder: Path, unpack: bool) -> Path:
+    copy, partial = folder / ("context" if unpack else "image.tar.gz"), folder / "partial"
+    if copy.exists():
+        return copy
+    # The coming and going of its lock gives a folder the time of its last use.
+    for other in folder.parent.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if other.stat().st_mtime < time.time() - _KEEP_UNUSED:
+                shutil.rmtree(other, ignore_errors=True)
+    shutil.rmtree(partial, ignore_errors=True)
+    get_config().get_object_store_at(url).download_to_file(url, str(partial / "image.tar.gz"))
+    if unpack:
+        with tarfile.open(partial / "image.tar.gz") as archive:
+            archive.extractall(partial / "context", filter="data")
+    (partial / copy.name).rename(copy)
+    shutil.rmtree(partial)
+    return copy
