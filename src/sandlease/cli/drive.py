@@ -17,8 +17,8 @@ from sandlease.cli.output import (
     print_json,
     print_table,
     relative,
+    remove_each,
 )
-from sandlease.cli.sandboxes import remove_each
 
 _RULE_FORM = "ro|rw[:/SUBPATH]:KEY=VALUE,..."
 

@@ -1,26 +1,21 @@
-"""`image`, and the progress bars that every command shows while it waits for one."""
+"""`image`."""
 
 from __future__ import annotations
 
 import contextlib
-import io
 import shutil
-import sys
-import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from sandlease.cli.output import json_option, print_json, print_table, relative
+from sandlease.cli.output import json_option, print_json, print_table, relative, remove_each
+from sandlease.cli.progress import progress_bars
 
 if TYPE_CHECKING:
-    from rich.progress import Progress, TaskID
-
     from sandlease.images import ImageStore, StoredImage
     from sandlease.images.inventory import ImageInfo
-    from sandlease.images.progress import Step
 
 
 @click.group()
@@ -75,15 +70,15 @@ def ls(as_json: bool) -> None:
 def rm(images: Sequence[str], as_json: bool) -> None:
     """Remove images, by name or id, that no sandbox or snapshot uses."""
     from sandlease.api.runtime import wait
-    from sandlease.cli.sandboxes import remove_each
     from sandlease.images import inventory
 
     removed: list[ImageInfo] = []
+
+    def remove(name: str) -> None:
+        removed.append(wait(inventory.remove(_store().cache, name)))
+
     try:
-        with contextlib.redirect_stdout(io.StringIO() if as_json else sys.stdout):
-            remove_each(
-                images, lambda each: removed.append(wait(inventory.remove(_store().cache, each)))
-            )
+        remove_each(images, remove, quiet=as_json)
     finally:
         if as_json:
             print_json(removed)
@@ -98,63 +93,6 @@ def prune(named_too: bool, as_json: bool) -> None:
     from sandlease.images import inventory
 
     _report(wait(inventory.prune(_store().cache, named_too=named_too)), as_json)
-
-
-@contextlib.contextmanager
-def progress_bars() -> Iterator[None]:
-    """Show the block's pulls, loads and builds, if stderr is a terminal."""
-    if not sys.stderr.isatty():
-        yield
-        return
-    from sandlease.images.progress import listening
-
-    with contextlib.closing(_Bars()) as bars, listening(bars.update):
-        yield
-
-
-class _Bars:
-    """On screen only while a step runs, so that they never mix with a command's output."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._display: Progress | None = None
-        self._running: dict[Step, TaskID] = {}
-
-    def update(self, step: Step) -> None:
-        from rich.filesize import decimal
-
-        with self._lock:
-            self._display = self._display or _start_display()
-            if step not in self._running:
-                self._running[step] = self._display.add_task(step.title, total=step.total, size="")
-            size = f"{decimal(step.done)} of {decimal(step.total)}" if step.total else ""
-            self._display.update(self._running[step], completed=step.done, size=size)
-            if step.finished:
-                del self._running[step]
-                if not self._running:
-                    self.close()
-
-    def close(self) -> None:
-        if display := self._display:
-            self._display = None
-            display.stop()
-
-
-def _start_display() -> Progress:
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn
-
-    display = Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TextColumn("{task.fields[size]}"),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    )
-    display.start()
-    return display
 
 
 def _store() -> ImageStore:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,9 @@ from typing import Any
 import click
 
 import sandlease
+from sandlease.cli.env_file import read_env_file
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-_MAX_ENV_FILE = 1 << 20
 
 
 def _together(*decorators: Decorator) -> Decorator:
@@ -35,6 +34,11 @@ lease_options = _together(
     click.option("--idle-timeout", metavar="TIME", help="Destroy it when unused for this long."),
     click.option("--keep-on-failure", metavar="TIME", help="Keep it this long if it fails."),
 )
+stream_options = _together(
+    click.option("-i", "--interactive", is_flag=True, help="Pass stdin to it."),
+    click.option("-t", "--tty", is_flag=True, help="Give it a terminal."),
+    click.option("--timeout", metavar="TIME", help="Kill it then, and exit with 124."),
+)
 
 
 def command_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,7 +47,7 @@ def command_options(command: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(command)
     def with_env(*, env: Iterable[str], env_file: Iterable[Path], **flags: Any) -> Any:
         variables = {}
-        for assignment in [*(line for path in env_file for line in _read_env_file(path)), *env]:
+        for assignment in [*(line for path in env_file for line in read_env_file(path)), *env]:
             name, has_value, value = assignment.partition("=")
             if has_value or name in os.environ:
                 variables[name] = value if has_value else os.environ[name]
@@ -125,29 +129,3 @@ def complete_sandbox(_: click.Context, __: click.Parameter, typed: str) -> list[
 
 
 sandbox_argument = click.argument("sandbox", shell_complete=complete_sandbox)
-
-
-def _read_env_file(path: Path) -> list[str]:
-    """One `[export] KEY[=VALUE]` a line. Quotes around a whole value are taken off."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_MAX_ENV_FILE + 1)
-    except UnicodeDecodeError:
-        raise click.ClickException(f"{path} isn't UTF-8: save it as UTF-8") from None
-    if len(text) > _MAX_ENV_FILE:
-        raise click.ClickException(f"{path} is over the 1 MiB that an env file may have")
-    assignments = []
-    for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
-        if not line or line.startswith("#"):
-            continue
-        match = re.fullmatch(r"(?:export\s+)?([\w.-]+)(?:\s*=\s*(.*))?", line)
-        if match is None:
-            raise click.ClickException(f"{path}, line {number}: write KEY=VALUE, or start with #")
-        name, value = match.groups()
-        if quoted := re.fullmatch(r"""(['"])(.*?)\1(\s+#.*)?""", value or ""):
-            value = quoted[2]
-        elif re.search(r"""^['"]|\s#""", value or ""):
-            # Docker would keep the quote or the "#" in the value, and a shell wouldn't.
-            raise click.ClickException(f"{path}, line {number}: put the whole value in quotes")
-        assignments.append(name if value is None else f"{name}={value}")
-    return assignments

@@ -1,10 +1,20 @@
 """Tables for people, and JSON for programs."""
 
+from __future__ import annotations
+
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
 import click
+
+from sandlease.cli import OUR_FAILURE, complain
+from sandlease.errors import SandleaseError
+
+if TYPE_CHECKING:
+    from sandlease import Sandbox
+    from sandlease.contract import Check
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -35,6 +45,35 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 def print_fields(fields: Mapping[str, object]) -> None:
     print_table(["", ""], [pair for pair in fields.items() if pair[1] not in (None, "")])
+
+
+def print_checks(checks: Iterable[Check]) -> None:
+    for check in checks:
+        mark = click.style("ok  ", fg="green") if check.ok else click.style("FAIL", fg="red")
+        click.echo(f"{mark}  {check.name}: {check.detail}")
+        if check.fix and not check.ok:
+            click.echo(f"      fix: {check.fix}")
+
+
+def announce_ports(box: Sandbox) -> None:
+    for port in box.ports.values():
+        click.echo(f"port {port.guest} is at {port.url}", err=True)
+
+
+def remove_each(names: Iterable[str], remove: Callable[[str], object], quiet: bool = False) -> None:
+    """Print each name that went. One failure doesn't spare the rest."""
+    failed = False
+    for name in names:
+        try:
+            remove(name)
+        except SandleaseError as error:
+            complain(error)
+            failed = True
+        else:
+            if not quiet:
+                click.echo(name)
+    if failed:
+        sys.exit(OUR_FAILURE)
 
 
 def pairs(labels: Mapping[str, str]) -> str:

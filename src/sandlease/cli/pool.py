@@ -16,8 +16,8 @@ from sandlease.cli.output import (
     print_json,
     print_table,
     relative,
+    remove_each,
 )
-from sandlease.cli.sandboxes import remove_each
 
 
 @click.group()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import click
@@ -12,16 +12,16 @@ import click
 import sandlease
 from sandlease.cli import OUR_FAILURE, complain
 from sandlease.cli.attach import attach
-from sandlease.cli.image import progress_bars
 from sandlease.cli.options import (
     command_options,
     complete_sandbox,
     lease_options,
     sandbox_argument,
     spec_options,
+    stream_options,
 )
-from sandlease.cli.output import json_option, print_json, print_table
-from sandlease.cli.sandboxes import announce_ports
+from sandlease.cli.output import announce_ports, json_option, print_json, print_table
+from sandlease.cli.progress import progress_bars
 
 TIMED_OUT = 124
 _BEST_SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash; exec /bin/sh"]
@@ -33,16 +33,8 @@ class _CommandFailed(Exception):
     """Leaves the block as a failure, which is what --keep-on-failure looks for."""
 
 
-def _stream_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    command = click.option("--timeout", metavar="TIME", help="Kill it then, and exit with 124.")(
-        command
-    )
-    command = click.option("-t", "--tty", is_flag=True, help="Give it a terminal.")(command)
-    return click.option("-i", "--interactive", is_flag=True, help="Pass stdin to it.")(command)
-
-
 @click.command(context_settings=_OPTIONS_FIRST)
-@_stream_options
+@stream_options
 @spec_options
 @lease_options
 @click.option("--pool", help="Claim a member of this pool.")
@@ -93,7 +85,7 @@ def run(
 
 
 @click.command("exec", context_settings=_OPTIONS_FIRST)
-@_stream_options
+@stream_options
 @command_options
 @click.option("-d", "--detach", is_flag=True, help="Leave it running, and return at once.")
 @json_option
@@ -128,7 +120,8 @@ def exec_(
 @click.argument("sandbox", required=False, shell_complete=complete_sandbox)
 def shell(sandbox: str | None, workdir: str | None, **options: Any) -> None:
     """Open a shell in a sandbox, or in a new one that ends with it."""
-    with sandlease.Sandbox.connect(sandbox) if sandbox else sandlease.Sandbox.ephemeral() as box:
+    block = sandlease.Sandbox.connect(sandbox) if sandbox else sandlease.Sandbox.ephemeral()
+    with progress_bars(), block as box:
         code = _execute(box, _BEST_SHELL, True, os.isatty(0), False, cwd=workdir, **options)
     sys.exit(code)
 

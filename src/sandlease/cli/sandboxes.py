@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 import sandlease
-from sandlease.cli import OUR_FAILURE, complain
-from sandlease.cli.image import progress_bars
+from sandlease.cli import complain
 from sandlease.cli.options import (
     complete_sandbox,
     label_option,
@@ -20,13 +18,16 @@ from sandlease.cli.options import (
     spec_options,
 )
 from sandlease.cli.output import (
+    announce_ports,
     json_option,
     pairs,
     print_fields,
     print_json,
     print_table,
     relative,
+    remove_each,
 )
+from sandlease.cli.progress import progress_bars
 
 _STATUSES = ("creating", "running", "paused", "failed", "deleting", "deleted")
 
@@ -159,26 +160,6 @@ def rm(sandboxes: Sequence[str], labels: dict[str, str], force: bool) -> None:
                 raise
 
     remove_each(sandboxes or [box.id for box in sandlease.Sandbox.list(labels=labels)], delete)
-
-
-def remove_each(names: Iterable[str], remove: Callable[[str], object]) -> None:
-    """One failure doesn't spare the rest."""
-    failed = False
-    for name in names:
-        try:
-            remove(name)
-        except sandlease.SandleaseError as error:
-            complain(error)
-            failed = True
-        else:
-            click.echo(name)
-    if failed:
-        sys.exit(OUR_FAILURE)
-
-
-def announce_ports(box: sandlease.Sandbox) -> None:
-    for port in box.ports.values():
-        click.echo(f"port {port.guest} is at {port.url}", err=True)
 
 
 def _holder(box: sandlease.SandboxInfo) -> str | None:

@@ -7,8 +7,7 @@ import click
 
 import sandlease
 from sandlease.cli.options import label_option, provider_option, sandbox_argument
-from sandlease.cli.output import json_option, pairs, print_json, print_table, relative
-from sandlease.cli.sandboxes import remove_each
+from sandlease.cli.output import json_option, pairs, print_json, print_table, relative, remove_each
 
 
 @click.group()

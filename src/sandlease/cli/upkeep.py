@@ -5,9 +5,9 @@ import sys
 import click
 
 import sandlease
-from sandlease.cli.image import progress_bars
 from sandlease.cli.options import provider_option
-from sandlease.cli.output import json_option, print_json, print_table
+from sandlease.cli.output import json_option, print_checks, print_json, print_table
+from sandlease.cli.progress import progress_bars
 
 
 @click.command()
@@ -55,9 +55,5 @@ def doctor(provider: str | None, as_json: bool) -> None:
     if as_json:
         print_json({"ok": ran, "checks": checks})
     else:
-        for check in checks:
-            mark = click.style("ok  ", fg="green") if check.ok else click.style("FAIL", fg="red")
-            click.echo(f"{mark}  {check.name}: {check.detail}")
-            if check.fix and not check.ok:
-                click.echo(f"      fix: {check.fix}")
+        print_checks(checks)
     sys.exit(0 if ran else 1)

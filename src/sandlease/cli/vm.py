@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from sandlease.cli.output import print_checks
 from sandlease.errors import InvalidArgument
 
 
@@ -37,8 +38,5 @@ def prepare(packages: Path | None, name: str) -> None:
     provider.host.install_guest(packages)
     click.echo("Booting a guest", err=True)
     checks = wait(provider.diagnose())
-    for check in checks:
-        click.echo(f"{'ok  ' if check.ok else 'FAIL'}  {check.name}: {check.detail}")
-        if check.fix:
-            click.echo(f"      fix: {check.fix}")
+    print_checks(checks)
     sys.exit(0 if all(check.ok for check in checks) else 1)
