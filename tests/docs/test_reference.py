@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import pkgutil
 import re
 
 import pytest
@@ -64,6 +65,13 @@ def test_each_member_that_the_manual_names_exists():
     ours = (page for page in MANUAL if page != "docs/e2b.md")  # whose `box` is E2B's
     mentions = re.findall(r"(?<![\w./])(box\.files|\w+)\.([a-z_]+)\b", code_in(*ours))
     assert [f"{a}.{b}" for a, b in mentions if a in kinds and not hasattr(kinds[a], b)] == []
+
+
+def test_each_module_path_that_the_manual_names_exists():
+    """The integrations' paths need their frameworks, whose suites use them."""
+    paths = re.findall(r"sandlease\.(?:contract|model|providers|testing)[\w.]*\w", code_in(*MANUAL))
+    assert "sandlease.model.network.rules_of" in paths
+    assert all(map(pkgutil.resolve_name, paths))
 
 
 def test_the_table_of_exceptions_matches_the_code():

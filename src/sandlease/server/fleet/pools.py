@@ -11,8 +11,8 @@ from sandlease.errors import AccessDenied, PoolNotFound
 from sandlease.ledger import pools
 from sandlease.model.query import Query
 from sandlease.model.records import Page, PoolInfo
+from sandlease.server.fleet.quota import require_room, room_for
 from sandlease.server.fleet.space import filtered_page, is_shared
-from sandlease.server.fleet.storage import require_room
 from sandlease.wire.answers import PoolSample
 from sandlease.wire.requests import PoolSettings
 
@@ -35,7 +35,7 @@ class Pools:
             except PoolNotFound:
                 await require_room(self._tenant, "pool")
             with self._space.plain_names():
-                async with self._tenant.room_for(wanted.size, known_as):
+                async with room_for(self._tenant, wanted.size, known_as):
                     pool = await AsyncPool.apply(
                         known_as,
                         size=wanted.size,

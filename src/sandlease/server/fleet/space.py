@@ -23,8 +23,6 @@ REQUEST = "sandlease.request"
 """The hash of the idempotency key that made it."""
 SOURCE = "sandlease.source"
 """On a fork point: the sandbox that it was taken from."""
-LABELLED = "EXISTS (SELECT 1 FROM labels WHERE subject = id AND key = ? AND value = ?)"
-"""SQL for a row with one label."""
 
 # Less than the core's limits, to leave room for the prefix and for the labels above.
 MAX_NAME = 96

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import secrets
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -15,18 +15,16 @@ from sandlease.core.storage import snapshots
 from sandlease.errors import (
     DriveNotFound,
     InvalidArgument,
-    QuotaExceeded,
     SandboxNotFound,
     SnapshotNotFound,
 )
 from sandlease.ledger import sandboxes, storage
-from sandlease.ledger.rows import POOLS, STORAGE
 from sandlease.ledger.storage import describe_drive, describe_snapshot
 from sandlease.model.query import Query
 from sandlease.model.records import DriveInfo, DriveRule, Page, SnapshotInfo
 from sandlease.server.fleet.box import Box
-from sandlease.server.fleet.space import FORK_POINT, LABELLED, OWNER, SOURCE
-from sandlease.server.policy import MAX_OF_A_KIND
+from sandlease.server.fleet.quota import require_room
+from sandlease.server.fleet.space import FORK_POINT, SOURCE
 
 if TYPE_CHECKING:
     from sandlease.server.fleet.tenant import Tenant
@@ -137,13 +135,3 @@ class Drives:
             if self._space.owns(drive.info.labels):
                 return drive
         raise DriveNotFound(f"the server has no drive {name!r:.140} for this token")
-
-
-async def require_room(tenant: Tenant, kind: Literal["pool", "snapshot", "drive"]) -> None:
-    ledger, mine = tenant.fleet.core.ledger, (OWNER, tenant.token.name)
-    if kind == "pool":
-        count = await ledger.read(POOLS.count, LABELLED, *mine)
-    else:
-        count = await ledger.read(STORAGE.count, f"{LABELLED} AND kind = ?", *mine, kind)
-    if count >= MAX_OF_A_KIND:
-        raise QuotaExceeded(f"a token may have {MAX_OF_A_KIND} {kind}s: delete some")

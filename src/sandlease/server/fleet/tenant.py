@@ -1,15 +1,14 @@
-"""One token's sandboxes. Isolation, quota and policy are applied here and nowhere else."""
+"""One token's sandboxes. Every protocol gets its isolation, quota and policy from here."""
 
 from __future__ import annotations
 
 import builtins
 import contextlib
 import hashlib
-import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any, get_args
 
 import msgspec
 from msgspec import structs
@@ -21,12 +20,9 @@ from sandlease.errors import (
     AccessDenied,
     InvalidArgument,
     NameTaken,
-    QuotaExceeded,
     SandboxNotFound,
 )
 from sandlease.ledger import sandboxes
-from sandlease.ledger.rows import LEASES, POOLS
-from sandlease.ledger.table import Db
 from sandlease.model.attachments import parse_drives
 from sandlease.model.image import Image
 from sandlease.model.network import parse_network
@@ -35,7 +31,8 @@ from sandlease.model.records import Page, SandboxInfo, Status
 from sandlease.server.fleet.box import Box
 from sandlease.server.fleet.creations import Creation
 from sandlease.server.fleet.pools import Pools
-from sandlease.server.fleet.space import LABELLED, LEASED, OWNER, REQUEST, SANDBOX_ID, Space
+from sandlease.server.fleet.quota import room_for
+from sandlease.server.fleet.space import LEASED, OWNER, REQUEST, SANDBOX_ID, Space
 from sandlease.server.fleet.storage import Drives, Snapshots
 from sandlease.server.tokens import Token
 from sandlease.wire import answers
@@ -44,15 +41,11 @@ from sandlease.wire.requests import NewClaim, NewSandbox, Options
 if TYPE_CHECKING:
     from sandlease.server.fleet.fleet import Fleet
 
-_REQUESTED_BY = (
-    "EXISTS (SELECT 1 FROM labels WHERE subject = id AND key = ? "
-    "AND value IN (SELECT value FROM json_each(?)))"
-)
 _CENSUS = (
     "SELECT value, status, count(*) FROM sandboxes LEFT JOIN labels ON subject = id AND key = ? "
     "WHERE status <> 'deleted' GROUP BY value, status"
 )
-_EVER: tuple[Status, ...] = ("creating", "running", "paused", "failed", "deleting", "deleted")
+_KEY_REUSED = "this idempotency key was used for another sandbox"
 
 
 class Tenant:
@@ -151,11 +144,8 @@ class Tenant:
         )
 
     def describe_new(self, box: Box) -> answers.MadeSandbox:
-        shown, spec, plain = (
-            self.describe(box.info),
-            box.connection.record.row.spec,
-            self.space.plain,
-        )
+        shown, plain = self.describe(box.info), self.space.plain
+        spec = box.connection.record.row.spec
         options = structs.replace(
             spec,
             image=Image(name=shown.image) if shown.image else None,
@@ -190,33 +180,6 @@ class Tenant:
             options["drives"].append(structs.replace(mount, drive=space.name(mount.drive)))
         return options
 
-    @contextlib.asynccontextmanager
-    async def room_for(self, count: int, holder: str) -> AsyncIterator[None]:
-        """Reserve part of the quota for a request or a pool, until the ledger has it."""
-        owner, most = self.token.name, self.token.max_sandboxes
-        reserved = self.fleet.reserved[owner]
-        ahead = dict(reserved)
-
-        def recorded(db: Db) -> int:
-            # Those ahead may be recorded at any moment, and must count once.
-            skipped = [*ahead, holder]
-            live = f"status <> 'deleted' AND {LABELLED} AND NOT {_REQUESTED_BY}"
-            count = LEASES.count(db, live, LEASED, owner, REQUEST, json.dumps(skipped))
-            pools = POOLS.all(db, LABELLED, OWNER, owner)
-            return count + sum(pool.size for pool in pools if pool.name not in skipped)
-
-        reserved[holder] = count
-        try:
-            used = sum(ahead.values()) + await self.fleet.core.ledger.read(recorded)
-            if count and used + count > most:
-                raise QuotaExceeded(
-                    f"the token {owner!r} may have {most} sandboxes, counting its pools' sizes, "
-                    f"and has {used}: destroy some, or ask for a token with a larger quota"
-                )
-            yield
-        finally:
-            del reserved[holder]
-
     def _oversees(self, labels: Mapping[str, str]) -> bool:
         return self.token.admin or self.space.owns(labels)
 
@@ -240,25 +203,26 @@ class Tenant:
     ) -> Box:
         fleet, owner = self.fleet, self.token.name
         known_as = None if name is None else self.space.name(name)
-        request = hashlib.sha256(f"{owner} {key or secrets.token_hex()!a}".encode()).hexdigest()[
-            :32
-        ]
+        asked = f"{owner} {key or secrets.token_hex()!a}"
+        request = hashlib.sha256(asked.encode()).hexdigest()[:32]
         marks = {LEASED: owner, REQUEST: request}
 
         async def find_or_make() -> Box:
             if key:
-                query = Query(labels={REQUEST: request}, statuses=_EVER, page_size=1)
+                query = Query(labels={REQUEST: request}, statuses=get_args(Status), page_size=1)
                 for earlier in (await fleet.core.ledger.read(sandboxes.page, query)).items:
                     # One that never came to run, perhaps since the server died, may be tried anew.
                     if earlier.end_reason not in ("create_failed", "owner_died"):
                         if earlier.name != known_as:
-                            raise NameTaken("this idempotency key was used for another sandbox")
+                            raise NameTaken(_KEY_REUSED)
                         return await self.connect(earlier.id)
             with self.space.plain_names():
-                async with self.room_for(1, request):
+                async with room_for(self, 1, request):
                     return Box.of(await make(known_as, marks), fleet.policy)
 
         creation = next((c for c in fleet.creations if c.request == request), None)
         if creation is None:
             fleet.begin(creation := Creation(owner, name, request), find_or_make)
+        elif creation.name != name:
+            raise NameTaken(_KEY_REUSED)
         return await creation.result()

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import field, structs
+from msgspec import field
 
 from sandlease.model.records import Page, PoolInfo
 from sandlease.server.routes.routing import Call, Paging, Routes
@@ -28,8 +28,7 @@ async def apply_pool(call: Call, pool: str, body: PoolSettings) -> PoolInfo:
 
 @routes.on("GET", "")
 async def list_pools(call: Call, query: PoolFilter) -> Page[PoolInfo]:
-    statuses = tuple(query.status)
-    return await call.tenant.pools.list(structs.replace(query.as_query(), statuses=statuses))
+    return await call.tenant.pools.list(query.as_query(query.status))
 
 
 @routes.on("GET", "/{pool}")

@@ -5,14 +5,14 @@ FastAPI would do that for pydantic models, but clients share our types and can't
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, TypeVar, get_origin, get_type_hints
 from urllib.parse import parse_qs
 
 import msgspec
-from msgspec import Meta, field
+from msgspec import Meta, field, structs
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -46,9 +46,10 @@ class Paging(Body, frozen=True, kw_only=True):
     page_size: Annotated[int, Meta(ge=1, le=MAX_PAGE_SIZE)] = 100
     cursor: Annotated[str, Meta(description="The next_cursor of the page before")] = ""
 
-    def as_query(self) -> Query:
+    def as_query(self, statuses: Iterable[str] = ()) -> Query:
         labels = {key: value for key, _, value in (each.partition("=") for each in self.label)}
-        return parse_query(labels, self.page_size, self.cursor or None)
+        query = parse_query(labels, self.page_size, self.cursor or None)
+        return structs.replace(query, statuses=tuple(dict.fromkeys(statuses)))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Annotated
 
-from msgspec import Meta, field, structs
+from msgspec import Meta, field
 
 from sandlease.errors import AccessDenied, NotReady, SandboxGone
 from sandlease.model.records import ErrorRecord, Metrics, NetworkRefusal, Page, Status
@@ -33,8 +33,7 @@ async def create_sandbox(call: Call, body: NewSandbox) -> MadeSandbox:
 @routes.on("GET", "")
 async def list_sandboxes(call: Call, query: SandboxFilter) -> Page[Sandbox]:
     """Newest first. Each has an `error_count` and no `errors`."""
-    statuses = tuple(dict.fromkeys(query.status))
-    return await call.tenant.list(structs.replace(query.as_query(), statuses=statuses))
+    return await call.tenant.list(query.as_query(query.status))
 
 
 @routes.on("GET", "/{sandbox}")
