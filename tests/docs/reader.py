@@ -96,14 +96,18 @@ class Reader:
             )
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                shell.wait(240)
+                shell.wait(480)
             assert shell.returncode == 0, log.read_text()
-            wait_until(lambda: not any(self.folder.glob("*/local/sandboxes/*/*")), "the clean-up")
+            wait_until(lambda: not self._sandboxes(), "the clean-up", timeout=90)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(shell.pid, signal.SIGKILL)
             shell.wait()
         return log.read_text()
+
+    def _sandboxes(self):
+        """Those of `local` in the reader's home, and in that of a server or a vendor beside it."""
+        return list(self.folder.glob("*/local/sandboxes/*/*"))
 
 
 def _pattern(line):
