@@ -33,3 +33,9 @@ class TestImage(TestHostTools):
     @classmethod
     def spec(cls):
         return {"image": str(busybox_archive())}
+
+    # Bulk goes through the same pipes and sockets whatever the root is made of.
+    test_large_input_reaches_a_hasher_and_cat_and_spares_a_non_reader = None
+    test_a_flood_of_output_is_truncated_and_keeps_its_exit_code = None
+    test_a_slow_reader_gets_everything_in_flat_memory = None
+    test_a_large_file_is_copied_in_flat_memory = None

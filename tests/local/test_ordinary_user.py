@@ -13,8 +13,15 @@ FOR_EVERYBODY = (
     "test_spares.py::test_creates_go_on_after_every_waiting_process_is_killed",
     "test_formats.py",
 )
-# An ordinary user has no cgroup here, nor sight of init, and a kill is the same for everybody.
-LEFT_TO_ROOT = "memory_limit or cpu_limit or no_descriptor_open or whole_or_absent"
+LEFT_TO_ROOT = " or ".join(
+    (
+        # An ordinary user has no cgroup here, nor sight of init.
+        *("memory_limit", "cpu_limit", "no_descriptor_open"),
+        # These take a while, and whose ids a guest has makes no difference to them.
+        *("whole_or_absent", "flat_memory", "large_input", "flood_of_output", "every_size"),
+        *("one_instant", "blocks_the_loop", "changing_its_pid", "stops_every_process"),
+    )
+)
 
 
 def passes(user, *suites, left_out=LEFT_TO_ROOT):

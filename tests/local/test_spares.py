@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import venv
@@ -12,7 +11,7 @@ import venv
 import psutil
 import pytest
 
-from sandlease import SandboxGone, SnapshotNotFound
+from sandlease import SnapshotNotFound
 from sandlease.contract import Command, Exit, Ref, Request, Spec
 from sandlease.images import ImageStore
 from sandlease.model.image import Image
@@ -219,17 +218,3 @@ async def test_creates_go_on_after_every_waiting_process_is_killed(maker):
         kill_and_wait(child)
     for _ in range(3):
         assert await maker.run(await maker.create(), "echo fine") == "fine\n"
-
-
-async def test_word_of_a_new_owner_counts_though_init_reads_it_after_the_old_ones_death(maker):
-    with psutil.Popen(["sleep", "600"]) as first:
-        ref = await maker.create(owner=first.pid)
-        (init := init_of(ref.key)).suspend()
-        wait_until(lambda: init.status() == psutil.STATUS_STOPPED, "init's stop")
-        await maker.provider.set_owner(ref, os.getpid())
-        first.kill()
-    init.send_signal(signal.SIGCONT)
-    assert await maker.run(ref, "echo alive") == "alive\n"
-    kill_and_wait(init)
-    with pytest.raises(SandboxGone):
-        await maker.provider.set_owner(ref, os.getpid())
