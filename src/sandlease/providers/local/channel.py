@@ -84,9 +84,15 @@ class Channel:
         del self._buffer[:end]
         if kind == wire.DATA:
             return body
-        message: Message = json.loads(body.decode())
+        try:
+            message = json.loads(body.decode())
+        except (ValueError, RecursionError):
+            raise malformed() from None
+        if not isinstance(message, dict):
+            raise malformed()
         if "error" in message:
-            raise _ERRORS.get(message["error"], errors.ProviderUnavailable)(message["message"])
+            failure = _ERRORS.get(str(message["error"]), errors.ProviderUnavailable)
+            raise failure(str(message.get("message")))
         return message
 
     async def _fill(self, size: int) -> bool:
@@ -146,6 +152,10 @@ async def tell_init(folder: str, request: Message, fds: Sequence[int] = ()) -> N
     with await Channel.to_init(folder) as channel:
         if not await channel.send(request, fds):
             raise gone()
+
+
+def malformed() -> errors.ProviderUnavailable:
+    return errors.ProviderUnavailable("the sandbox sent a malformed frame")
 
 
 def gone() -> errors.SandboxGone:

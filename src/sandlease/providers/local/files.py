@@ -11,11 +11,13 @@ import posixpath
 import stat
 from collections.abc import AsyncGenerator, AsyncIterable
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 from sandlease.contract import Files
 from sandlease.model.records import FileInfo
-from sandlease.providers.local.channel import Channel, Message, ask_init
+from sandlease.providers.local.channel import Channel, Message, ask_init, malformed
 
 MAX_ENTRIES = 1_000_000
 _LATEST = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
@@ -24,6 +26,9 @@ _KINDS: dict[int, Literal["file", "directory", "symlink"]] = {
     stat.S_IFDIR: "directory",
     stat.S_IFLNK: "symlink",
 }
+_Mode = Annotated[int, msgspec.Meta(ge=0, le=0xFFFF)]
+# A name, the mode, the size, the uid, the gid, the time of change, and a symlink's target.
+_Entry = tuple[str, _Mode, int, int, int, float, str | None]
 
 
 class LocalFiles(Files):
@@ -38,11 +43,15 @@ class LocalFiles(Files):
         await self._entries("write", path, mode, chunks=chunks)
 
     async def stat(self, path: str, follow_symlinks: bool) -> FileInfo:
-        (entry,) = await self._entries("stat", path, follow_symlinks)
-        return _info(path, *entry[1:])
+        entries = await self._entries("stat", path, follow_symlinks)
+        if len(entries) != 1:
+            raise malformed()
+        return _info(path, *entries[0][1:])
 
     async def list(self, path: str) -> builtins.list[FileInfo]:
         entries = await self._entries("list", path)
+        if any(name in ("", ".", "..") or "/" in name for name, *_ in entries):
+            raise malformed()
         return [_info(posixpath.join(path, name), *rest) for name, *rest in entries]
 
     async def mkdir(self, path: str) -> None:
@@ -66,7 +75,10 @@ class LocalFiles(Files):
         entries: builtins.list[Any] = []
         async with contextlib.aclosing(self._call(call, path, *arguments, chunks=chunks)) as frames:
             async for frame in frames:
-                entries += frame["entries"]
+                try:
+                    entries += msgspec.convert(frame["entries"], list[_Entry])
+                except (ValueError, msgspec.ValidationError):
+                    raise malformed() from None
                 if len(entries) > MAX_ENTRIES:
                     raise OSError(errno.E2BIG, f"more than {MAX_ENTRIES:,} entries", path)
         return entries
@@ -88,6 +100,8 @@ class LocalFiles(Files):
                 if isinstance(frame, dict) and "entries" not in frame:
                     _check(frame, path)
                     return
+                if isinstance(frame, bytes) != (call in ("read", "pack")):
+                    raise malformed()
                 yield frame
                 await asyncio.sleep(0)
         await ask_init(self._folder, {"op": "state"})  # raises if the whole sandbox has gone
@@ -96,6 +110,8 @@ class LocalFiles(Files):
 
 def _check(last: Message, path: str) -> None:
     if number := last.get("errno"):
+        if not (isinstance(number, int) and number in errno.errorcode):
+            number = errno.EIO
         raise OSError(number, last.get("reason") or os.strerror(number), path)
 
 
@@ -110,6 +126,6 @@ def _info(
         mode=stat.S_IMODE(mode),
         uid=uid,
         gid=gid,
-        modified=datetime.fromtimestamp(min(max(modified, 0), _LATEST), UTC),
+        modified=datetime.fromtimestamp(min(max(0, modified), _LATEST), UTC),
         target=target,
     )
