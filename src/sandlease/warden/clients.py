@@ -14,6 +14,7 @@ from sandlease.core.chains.registry import Broken
 from sandlease.core.guarding.launch import Answer, Ask
 from sandlease.errors import SandleaseError
 from sandlease.warden.publisher import Publisher
+from sandlease.wire.problems import problem_of
 
 
 class Clients:
@@ -64,16 +65,16 @@ class Clients:
             self._connected.discard(client)
 
     async def _answer(self, client: socket.socket, ask: Ask) -> None:
-        error = None
+        error, problem = None, None
         if ask.publish:
             try:
                 await self._publisher.publish(ask.publish)
             except SandleaseError as failure:
-                error = str(failure)
+                error, problem = str(failure), problem_of(failure)
         elif all(bound.scope != ask.scope for bound in self._chain.usable):
             broken = (str(m.error) for m in self._chain.members if isinstance(m, Broken))
             error = next(broken, "it sees another endpoint or account")
-        _send(client, Answer(ask.id, error))
+        _send(client, Answer(ask.id, error, problem))
 
 
 def _send(client: socket.socket, answer: Answer) -> None:

@@ -14,10 +14,10 @@ import anyio
 from sandlease.core.chains.chain import Chain
 from sandlease.core.chains.registry import Bound, pick
 from sandlease.core.context import Core, log
-from sandlease.core.guarding import decisions
+from sandlease.core.guarding import decisions, heartbeats
 from sandlease.core.guarding.launch import listen, warden_file
 from sandlease.core.guarding.reconcile import Jobs, Reconciler, Work, doom_orphans
-from sandlease.core.guarding.survey import Survey, beat, take_survey
+from sandlease.core.guarding.survey import Survey, take_survey
 from sandlease.core.lifecycle import health
 from sandlease.core.pools import refills
 from sandlease.errors import LedgerError
@@ -40,6 +40,7 @@ class Warden:
     def __init__(self, home: Path, profile: str) -> None:
         self._core = Core(home, lambda core, chain: self)
         self._socket_path = warden_file(home, profile, "sock")
+        self._space_lock = heartbeats.open_lock(home)
         self._woken = anyio.Event()
         self._stepped_at = time.time()
         self._woke_at = -math.inf
@@ -159,21 +160,21 @@ class Warden:
         ledger, swept_at = self._core.ledger, -math.inf
         while True:
             with contextlib.suppress(LedgerError):
-                await ledger.write(beat)
+                await ledger.write(heartbeats.beat, self._space_lock)
                 await ledger.write(sandboxes.prune, time.time())
                 if time.monotonic() - swept_at > _SWEEP_INTERVAL:
                     swept_at = time.monotonic()
                     for scope in await ledger.read(SCOPES.all):
                         if bound := pick(self._chain.usable, scope):
                             self._jobs.start(scope.scope, partial(doom_orphans, self._core, bound))
-            await anyio.sleep(decisions.HEARTBEAT_INTERVAL)
+            await anyio.sleep(heartbeats.INTERVAL)
             with contextlib.suppress(LedgerError):
                 await ledger.scrub()
             self.nudge()
 
     def _has_been_awake(self) -> bool:
         """If the machine slept, so did the wardens that vouch for the owners that we can't see."""
-        now, a_while = time.time(), 2 * decisions.HEARTBEAT_INTERVAL
+        now, a_while = time.time(), 2 * heartbeats.INTERVAL
         if now - self._stepped_at > a_while:
             self._woke_at = now
         self._stepped_at = now

@@ -12,7 +12,6 @@ from sandlease.ledger.pools import role
 from sandlease.ledger.rows import Lease, PoolRow, Presence, Resource
 from sandlease.model.records import EndReason
 
-HEARTBEAT_INTERVAL = 30.0
 UNSEEN_OWNER_GRACE = 180.0
 MAX_STARTING = 16
 # A provider's deadline trails a ttl, so that the lease is seen to expire and no death is recorded.

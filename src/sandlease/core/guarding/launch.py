@@ -16,6 +16,7 @@ from sandlease.core.chains.chain import Chain
 from sandlease.host.forks import no_fork
 from sandlease.host.sockets import socket_address
 from sandlease.ledger.rows import Binding
+from sandlease.wire.problems import Problem
 
 
 class Orders(Struct):
@@ -40,6 +41,8 @@ class Answer(Struct, omit_defaults=True):
 
     id: int = 0
     error: str | None = None
+    problem: Problem | None = None
+    """The error with its class, if it was an exception. An older warden leaves this out."""
 
 
 def warden_file(home: Path, profile: str, suffix: str) -> Path:

@@ -16,6 +16,7 @@ from sandlease.core.guarding import decisions, launch
 from sandlease.core.guarding.launch import Answer, Ask
 from sandlease.core.guarding.survey import take_survey
 from sandlease.errors import InUse, SandleaseError, WardenUnavailable
+from sandlease.wire.problems import error_of
 
 _PATIENCE = 60.0
 _TRIES = 3
@@ -45,17 +46,19 @@ class WardenLink:
         self._try_send(_NUDGE)
 
     async def confirm(self, bound: Bound) -> None:
-        if error := await self._ask(Ask(next(self._ids), scope=bound.scope)):
-            raise self._unavailable(f"can't use the {bound.name} provider: {error}")
+        answer = await self._ask(Ask(next(self._ids), scope=bound.scope))
+        if answer.error:
+            raise self._unavailable(f"can't use the {bound.name} provider: {answer.error}")
 
     async def publish(self, sandbox_id: str) -> None:
-        if error := await self._ask(Ask(next(self._ids), publish=sandbox_id)):
-            raise InUse(error)
+        answer = await self._ask(Ask(next(self._ids), publish=sandbox_id))
+        if answer.error:
+            raise error_of(answer.problem) if answer.problem else InUse(answer.error)
 
     def refilled(self) -> anyio.Event:
         return self._refilled
 
-    async def _ask(self, ask: Ask) -> str | None:
+    async def _ask(self, ask: Ask) -> Answer:
         with anyio.move_on_after(_PATIENCE):
             # One at a time, so that a burst can't overflow the socket in either direction.
             async with self._asking:
@@ -64,7 +67,7 @@ class WardenLink:
                     self._asked[ask.id] = asyncio.get_running_loop().create_future()
                     try:
                         if answer := await self._asked[ask.id]:
-                            return answer.error
+                            return answer
                     finally:
                         del self._asked[ask.id]
             raise self._unavailable("keeps exiting")

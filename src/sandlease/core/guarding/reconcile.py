@@ -3,15 +3,17 @@
 import math
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
+from pathlib import Path
 
 import anyio
 from anyio.abc import TaskGroup
 
 from sandlease.core.chains.registry import Bound, pick
 from sandlease.core.context import Core, log
-from sandlease.core.guarding import decisions
+from sandlease.core.guarding import decisions, heartbeats
 from sandlease.core.guarding.survey import Survey, take_survey
 from sandlease.core.lifecycle import leases, teardown
+from sandlease.host.processes import space_of
 from sandlease.ledger import pools, resources, sandboxes, storage
 from sandlease.ledger.rows import LEASES, PRESENCE, Resource
 from sandlease.ledger.table import Db
@@ -101,7 +103,8 @@ async def reap(core: Core, judge_unseen: bool = True) -> Survey:
     """End every lease that is over. This needs no provider, so any process may."""
     survey = await core.ledger.read(take_survey)
     if decisions.endings(survey, judge_unseen):
-        return await core.ledger.write(_end_what_is_due, judge_unseen)
+        unseen = {space_of(process) for process, alive in survey.alive.items() if alive is None}
+        return await core.ledger.write(_end_what_is_due, core.home, unseen, judge_unseen)
     return survey
 
 
@@ -133,7 +136,8 @@ async def doom_orphans(core: Core, bound: Bound) -> list[str]:
     return [orphan.key for orphan in orphans]
 
 
-def _end_what_is_due(db: Db, judge_unseen: bool) -> Survey:
+def _end_what_is_due(db: Db, home: Path, unseen: set[str], judge_unseen: bool) -> Survey:
+    heartbeats.beat_for_the_living(db, home, unseen)
     # Decided again under the write lock, since a lease may have just been renewed or handed over.
     survey = take_survey(db)
     due = decisions.endings(survey, judge_unseen)

@@ -4,7 +4,8 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 
-from sandlease.host.processes import ProcessId, is_alive, own_space
+from sandlease.core.guarding import heartbeats
+from sandlease.host.processes import ProcessId, is_alive
 from sandlease.ledger import storage
 from sandlease.ledger.rows import (
     LEASES,
@@ -64,12 +65,5 @@ def take_survey(db: Db) -> Survey:
         presence=presence,
         leased_storage=[row for row in leased if not storage.users(db, row.id)],
         alive={process: is_alive(process) for process in processes if process},
-        heartbeats=dict(db.execute("SELECT space, time FROM heartbeats")),
+        heartbeats=heartbeats.latest(db),
     )
-
-
-def beat(db: Db) -> None:
-    db.execute(
-        "DELETE FROM heartbeats WHERE space = ? OR time < ?", (own_space(), time.time() - 86400)
-    )
-    db.execute("INSERT INTO heartbeats VALUES (?, ?)", (own_space(), time.time()))
