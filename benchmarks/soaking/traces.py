@@ -1,0 +1,195 @@
+"""What exists, in the word of the providers' inventories and the kernel. No ledger is opened."""
+
+import contextlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+import psutil
+
+from tests.support.namespaces import CGROUPS
+
+_KEY = re.compile(r"sl-([a-z0-9]+)-\d+")
+
+
+class Trace(NamedTuple):
+    provider: str
+    what: str
+    sandbox: str | None = None
+    """None for what belongs to no sandbox that could still be wanted."""
+
+
+def sandbox_in(text):
+    """The id of the sandbox whose key is in a name, a label or a command line."""
+    key = _KEY.search(str(text))
+    return key and f"sb-{key[1]}"
+
+
+class Traces:
+    def __init__(self, world):
+        self._world = world
+        self._homes = {"local": world.home}
+        if world.server:
+            self._homes["remote"] = world.server.home
+        self._client_ids = {}
+        self._seen = {}
+
+    def inventory(self, provider):
+        """The ids of a provider's sandboxes, or None while it is down."""
+        with contextlib.suppress(httpx.HTTPError):
+            return {trace.sandbox for trace in self._listed(provider)}
+        return None
+
+    def of_sandboxes(self):
+        """Everything that must be gone once its sandbox is."""
+        found = [
+            t for each in (*self._world.plan.providers, "faulty") for t in self._listed(each, True)
+        ]
+        found += self._folders("local", "local/snapshots/*")
+        if self._world.dockerd:
+            found += self._docker_storage()
+        return [*found, *self._sandbox_processes(), *self._cgroups(), *self._mounts()]
+
+    def of_anything(self):
+        """Also what sandboxes share, which must be gone once they all are."""
+        world = self._world
+        found = [Trace("kernel", _describe(process)) for process in world.processes()]
+        found += [Trace("kernel", f"file {path}") for path in (world.folder / "tmp").iterdir()]
+        for provider in self._homes:
+            found += self._folders(provider, "local/snapshots/*")
+            found += self._folders(provider, "local/spares/*")
+        engines = [("docker", world.dockerd.namespaces)] if world.dockerd else []
+        engines += (
+            [("kubernetes", n) for n in world.cluster.nodes.values()] if world.cluster else []
+        )
+        for provider, namespaces in engines:
+            found += [Trace(provider, what) for what in _containers_in(namespaces)]
+        return [*self.of_sandboxes(), *found]
+
+    def own_cgroups(self):
+        """`local` puts them beside other programs', so they are known by their id or limit."""
+        found = {
+            Path(parent, name): sandbox_in(name)
+            for parent, names, _ in os.walk(CGROUPS)
+            for name in names
+            if name.startswith("sandlease-sl-")
+        }
+        for path, sandbox in found.items():
+            for name in ("memory.limit_in_bytes", "memory.max"):
+                with contextlib.suppress(OSError):
+                    if (path / name).read_text().strip() == str(self._world.plan.memory):
+                        self._seen.setdefault(sandbox, "local")
+        return {path: sandbox for path, sandbox in found.items() if sandbox in self._seen}
+
+    def _listed(self, provider, thorough=False):
+        world = self._world
+        match provider:
+            case "local":
+                return self._folders("local", "local/sandboxes/*/*")
+            case "vm":
+                return self._folders("vm", "vm/v1/*/*")
+            case "faulty":
+                keys = world.vendor.inventory()
+                return [Trace(provider, f"sandbox {key}", sandbox_in(key)) for key in keys]
+            case "docker":
+                listed = world.dockerd.api.get("/containers/json?all=1").raise_for_status().json()
+                names = [each["Names"][0] for each in listed if each["Names"]]
+                return [Trace(provider, f"container {name}", sandbox_in(name)) for name in names]
+            case "kubernetes":
+                kinds = ("pods", "jobs", "secrets", "networkpolicies") if thorough else ("pods",)
+                return [
+                    Trace(provider, f"{kind}/{name}", sandbox_in(name))
+                    for kind in kinds
+                    for name in self._names_in_cluster(kind)
+                ]
+        return self._listed_by_server() + self._folders("remote", "local/sandboxes/*/*")
+
+    def _names_in_cluster(self, kind):
+        return [each["metadata"]["name"] for each in self._world.cluster.list(kind)]
+
+    def _listed_by_server(self):
+        """A sandbox has another id there, and its name says which it has here."""
+        if self._world.finished:
+            return []
+        with self._world.server.client(verify=False) as client:
+            page = client.get("/v1/sandboxes", params={"page_size": 1000}).raise_for_status()
+        listed = {each["id"]: sandbox_in(each.get("name")) for each in page.json()["items"]}
+        self._client_ids |= {theirs: ours for theirs, ours in listed.items() if ours}
+        return [Trace("remote", f"sandbox {each}", self._as_client(each)) for each in listed]
+
+    def _as_client(self, sandbox):
+        return self._client_ids.get(sandbox, sandbox)
+
+    def _folders(self, provider, pattern):
+        found = []
+        for path in self._homes.get(provider, self._world.home).glob(pattern):
+            sandbox = None if path.parent.name == "snapshots" else sandbox_in(path.name)
+            self._seen[sandbox] = provider
+            found.append(Trace(provider, f"folder {path}", self._as_client(sandbox)))
+        return found
+
+    def _docker_storage(self):
+        api = self._world.dockerd.api
+        tags = (tag for each in api.get("/images/json").json() for tag in each["RepoTags"] or ())
+        found = [f"image {tag}" for tag in tags if "/snapshot:" in tag]
+        found += [f"volume {each['Name']}" for each in api.get("/volumes").json()["Volumes"] or ()]
+        return [Trace("docker", what) for what in found]
+
+    def _sandbox_processes(self):
+        """Each init with all below it, and each process that has a key on its command line."""
+        inits = {}
+        for home in self._homes.values():
+            for path in home.glob("local/sandboxes/*/*/record.json"):
+                with contextlib.suppress(OSError, ValueError):
+                    inits[json.loads(path.read_text())["pid"]] = sandbox_in(path.parent.name)
+        owners = {}
+        for process in self._world.processes():
+            with contextlib.suppress(OSError, psutil.Error):
+                if process.ppid() in owners:
+                    owners[process.pid] = sandbox = owners[process.ppid()]
+                elif process.name() == "sandlease-init":
+                    owners[process.pid] = sandbox = inits.get(self._pid_inside(process.pid))
+                elif not (sandbox := sandbox_in(process.cmdline())):
+                    continue
+                provider = self._seen.get(sandbox, "kernel")
+                yield Trace(provider, _describe(process), self._as_client(sandbox))
+
+    def _pid_inside(self, pid):
+        def in_each_namespace(pid):
+            return re.search(r"NSpid:(.*)", Path(f"/proc/{pid}/status").read_text())[1].split()
+
+        return int(in_each_namespace(pid)[len(in_each_namespace(self._world.inside.pid)) - 1])
+
+    def _cgroups(self):
+        for path, sandbox in self.own_cgroups().items():
+            yield Trace("local", f"cgroup {path}", sandbox)
+
+    def _mounts(self):
+        homes = tuple(map(str, self._homes.values()))
+        for point in _mount_points(self._world.inside.pid):
+            if point.startswith(homes):
+                yield Trace("kernel", f"mount {point}", sandbox_in(point))
+
+
+def _describe(process):
+    with contextlib.suppress(psutil.Error):
+        return f"process {process.pid} {process.name()}: {' '.join(process.cmdline())[-80:]}"
+    return f"process {process.pid}"
+
+
+def _mount_points(pid):
+    return [line.split()[4] for line in Path(f"/proc/{pid}/mountinfo").read_text().splitlines()]
+
+
+def _containers_in(namespaces):
+    """An engine's mounts and cgroups that carry a container's id."""
+    container = re.compile(r"[0-9a-f]{64}")
+    yield from (f"mount {p}" for p in _mount_points(namespaces.pid) if container.search(p))
+    name = namespaces.cgroup.lstrip("/")
+    for top in (*CGROUPS.glob(name), *CGROUPS.glob(f"*/{name}")):
+        for path, _, _ in os.walk(top):
+            if container.search(path):
+                yield f"cgroup {path}"
