@@ -30,7 +30,7 @@ def parse_options():
     add("--seconds", type=positive, help="work for this long instead, whatever the counts")
     add("--providers", nargs="+", choices=PROVIDERS, default=list(PROVIDERS), help="use only these")
     add("--patience", type=positive, default=120, help="seconds until what is left has leaked")
-    add("--warden", action=argparse.BooleanOptionalAction, default=True, help="without, it leaks")
+    add("--no-warden", dest="warden", action="store_false", help="to see the audit fail")
     add("--keep", type=Path, help="a new folder in which to leave the journal, logs and homes")
     return parser.parse_args()
 

@@ -40,7 +40,7 @@ class Warden:
     def __init__(self, home: Path, profile: str) -> None:
         self._core = Core(home, lambda core, chain: self)
         self._socket_path = warden_file(home, profile, "sock")
-        self._space_lock = heartbeats.open_lock(home)
+        self._space_lock = heartbeats.take_lock(home)
         self._woken = anyio.Event()
         self._stepped_at = time.time()
         self._woke_at = -math.inf
@@ -160,7 +160,7 @@ class Warden:
         ledger, swept_at = self._core.ledger, -math.inf
         while True:
             with contextlib.suppress(LedgerError):
-                await ledger.write(heartbeats.beat, self._space_lock)
+                await ledger.write(heartbeats.beat)
                 await ledger.write(sandboxes.prune, time.time())
                 if time.monotonic() - swept_at > _SWEEP_INTERVAL:
                     swept_at = time.monotonic()

@@ -4,7 +4,6 @@ It records a heartbeat now and then, and holds a lock for as long as it lives. T
 it when it can't beat: its container is frozen, or the machine has only just woken.
 """
 
-import contextlib
 import fcntl
 import hashlib
 import time
@@ -19,14 +18,14 @@ INTERVAL = 30.0
 _KEPT_FOR = 86400.0
 
 
-def open_lock(home: Path) -> IO[bytes]:
+def take_lock(home: Path) -> IO[bytes]:
     """The wardens of one namespace share it."""
-    return _lock_file(home, own_space()).open("ab")
+    lock = _lock_file(home, own_space()).open("ab")
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    return lock
 
 
-def beat(db: Db, lock: IO[bytes]) -> None:
-    with contextlib.suppress(BlockingIOError):  # somebody is testing it, and the next beat gets it
-        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+def beat(db: Db) -> None:
     db.execute("DELETE FROM heartbeats WHERE time < ?", (time.time() - _KEPT_FOR,))
     _record(db, own_space())
 
