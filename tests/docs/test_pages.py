@@ -78,9 +78,13 @@ def test_commands_that_are_not_run_name_what_exists(page):
 def test_measuring_commands_name_scripts_and_flags_that_exist(page):
     for block in examples(page):
         assert block.language in ("sh", "console"), block.text
-        for script, rest in re.findall(r"\b((?:benchmarks|fuzz|scripts)/\S+\.py)(.*)", block.text):
-            source = "".join(path.read_text() for path in (ROOT / script).parent.rglob("*.py"))
-            assert (ROOT / script).exists()
+        for module, script, rest in re.findall(r"python3? (?:-m (\S+)|(\S+\.py))(.*)", block.text):
+            if module in ("venv", "pytest"):
+                continue
+            path = ROOT / (script or module.replace(".", "/"))
+            assert path.exists() or path.with_suffix(".py").exists()
+            folder = ROOT / path.relative_to(ROOT).parts[0]
+            source = "".join(file.read_text() for file in folder.rglob("*.py"))
             assert [flag for flag in re.findall(r" (--[\w-]+)", rest) if flag not in source] == []
 
 
