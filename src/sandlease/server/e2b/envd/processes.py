@@ -134,7 +134,7 @@ class Job:
         )
 
     async def _relay_output(self) -> None:
-        early = {"stdout": b"", "stderr": b""}
+        early = {"stdout": bytearray(), "stderr": bytearray()}
         async for output in self.process.output():
             if self.pid:
                 await self._tell_output(output.stream, output.data)
@@ -146,7 +146,7 @@ class Job:
                 await self._tell({"start": {"pid": self.pid}})
                 await self._tell_output("stdout", early_stdout)
                 await self._tell_output("stderr", early["stderr"])
-            elif is_whole or sum(map(len, early.values())) > _MOST_EARLY_OUTPUT:
+            elif is_whole or len(line) > 1000 or len(early["stderr"]) > _MOST_EARLY_OUTPUT:
                 await self.process.kill()
                 break
         if not self.pid:
@@ -161,7 +161,7 @@ class Job:
             end["error"] = f"{status}: out of memory" if result.out_of_memory else status
         return {"end": end}
 
-    async def _tell_output(self, stream: str, data: bytes) -> None:
+    async def _tell_output(self, stream: str, data: bytes | bytearray) -> None:
         if data:
             await self._tell({"data": {"pty" if self.wanted.pty else stream: data}})
 
