@@ -169,8 +169,8 @@ async def test_a_destroy_wins_over_a_create_in_flight(provider, home):
         await asyncio.gather(creating, return_exceptions=True)
         assert not folders(home)
     await other.aclose()
-    await provider.aclose()
     family = [server, *server.children()]
+    await provider.aclose()
     wait_until(lambda: all(map(has_ended, family)), "every process's end")
 
 

@@ -215,6 +215,7 @@ async def test_the_spare_of_a_killed_server_exits_and_is_swept(maker, home, swee
 async def test_creates_go_on_after_every_waiting_process_is_killed(maker):
     server = (await maker.spare_for()).parent()
     for child in set(server.children()) - set(map(init_of, ("key1x", "key2x"))):
-        kill_and_wait(child)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            kill_and_wait(child)
     for _ in range(3):
         assert await maker.run(await maker.create(), "echo fine") == "fine\n"

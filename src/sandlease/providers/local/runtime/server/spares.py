@@ -59,8 +59,10 @@ class Spares:
         return None
 
     def after_create(self, plan: wire.Message) -> None:
-        """Work ahead: at once for a caller who is in a hurry, else in its next pause, so as not to
-        take a core and the kernel's mount lock from a sandbox that only lives for a moment."""
+        """Work ahead at once for a caller who is in a hurry, and else in its next pause.
+
+        The work would take a core, and the kernel's mount lock, from a short-lived sandbox.
+        """
         last, self._last_plan = self._last_plan, plan
         self._is_repeated = plan == last
         if not self._caller_pauses:
