@@ -1,5 +1,5 @@
 #!/bin/bash
-# What tests/support/kubernetes.py needs to start a real cluster.
+# What tests/support/kubernetes needs to start a real cluster.
 set -euo pipefail
 
 prefix="${SANDLEASE_TEST_CACHE:-/var/tmp/sandlease-test-cache}/kubernetes"
