@@ -45,6 +45,9 @@ def _away_from_the_users_own(tmp_path_factory):
         yield
     # What a test left for a warden to retry, at an engine that is gone, would keep it for ever.
     for test_folder in tmp_path_factory.getbasetemp().iterdir():
+        # This process still owns that work, and would start another warden for a live ledger.
+        for ledger in [*test_folder.glob("ledger.db"), *test_folder.glob("*/ledger.db")]:
+            ledger.unlink()
         kill_wardens(test_folder)
 
 

@@ -12,7 +12,7 @@ from tests.support.registry import http_server
 from tests.support.waiting import wait_until
 
 FRAMEWORK = "deepagents"
-pytestmark = pytest.mark.timeout(600)  # dcode is slow to start on a busy machine
+
 
 OFFLINE = {
     "OPENAI_API_KEY": "unused",

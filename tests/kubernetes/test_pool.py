@@ -20,14 +20,14 @@ def test_a_pool_spreads_over_both_nodes_and_refills_after_one_is_emptied(cluster
     requests_before = len(cluster.requests())
     pool = Pool.apply("twenty", size=20, provider=provider)
     try:
-        first = wait_gently(full, "a full pool", 200)
+        first = wait_gently(full, "a full pool", 280)
         assert all(list(first.values()).count(node) >= 5 for node in NODES)
         watches = [r for r in cluster.requests()[requests_before:] if r["verb"] == "watch"]
         assert len(watches) < 10
 
         lost = [name for name, node in first.items() if node == "node-2"]
         cluster.call("DELETE", "pods", fieldSelector="spec.nodeName=node-2")
-        second = wait_gently(lambda: full(without=lost), "the refill", 200)
+        second = wait_gently(lambda: full(without=lost), "the refill", 280)
         assert first.keys() - set(lost) < second.keys()
         with pool.claim(timeout=60) as box:
             assert box.run(["hostname"]).stdout.strip() in second

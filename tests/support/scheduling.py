@@ -1,5 +1,7 @@
 """Shares the tests out among pytest-xdist's workers."""
 
+import os
+
 import pytest
 
 # Much of a test is waiting, so this many keep even two cores busy.
@@ -8,18 +10,21 @@ WORKERS = 4
 # The tests under one of these paths run in one worker, so their engine starts once, and they start
 # in this order, the longest first. Every other file is a group of its own, and comes after them.
 GROUPS = (
-    "tests/integrations/",
     "tests/kubernetes/",
     "tests/docker/",
+    "tests/integrations/",
     "tests/vm/",
+    # Not at the start, where it would starve dcode, which gives its own server only a minute.
+    "tests/test_soak.py",
+    "tests/install/",
     "tests/server/",
     "tests/images/",
     "tests/hosted/test_modal.py",
     "tests/hosted/test_daytona.py",
     "tests/hosted/test_blaxel.py",
     "tests/hosted/test_e2b.py",
+    "tests/docs/test_examples.py",
     "tests/e2b/",
-    "tests/install/",
     "tests/core/test_warden.py",
     "tests/core/test_owner_death.py",
     "tests/core/test_pools.py",
@@ -32,6 +37,12 @@ def pytest_xdist_auto_num_workers(config):
     paths = [config.invocation_params.dir / argument for argument in config.args]
     only_folders = all(path.is_dir() for path in paths)
     return WORKERS if only_folders and not config.getoption("--live") else 0
+
+
+def pytest_configure(config):
+    # Linux may share the CPU out by session. All workers would then get as much as one warden.
+    if hasattr(config, "workerinput"):
+        os.setsid()
 
 
 @pytest.hookimpl(trylast=True)

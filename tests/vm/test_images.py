@@ -1,14 +1,12 @@
 """Each form of image is loaded into the VM."""
 
 import shlex
-import shutil
 
 import pytest
 
 from sandlease import Image, NoProviderAvailable, Sandbox
 from sandlease.contract import Accepts
 from sandlease.providers.vm import VmProvider
-from sandlease.providers.vm.architecture import architecture
 from tests.support import images
 from tests.support.namespaces import Namespaces
 from tests.support.registry import Registry
@@ -64,12 +62,15 @@ def test_a_name_is_pulled_and_the_image_needs_no_shell(vm_provider, tmp_path):
 
 @pytest.fixture
 def buildah(tmp_path, monkeypatch):
-    """The only builder on PATH, with storage of its own."""
+    """The only builder that works, with storage of its own."""
     require_root()
     require_programs("buildah", "nsenter")
     (engine := tmp_path / "engine").mkdir()
     (programs := tmp_path / "bin").mkdir()
-    (programs / architecture().qemu).symlink_to(shutil.which(architecture().qemu))
+    # The rest of PATH stays, since a QEMU found elsewhere would need its own probe and template.
+    for other in ("docker", "podman"):
+        (programs / other).write_text("#!/bin/sh\necho not this one; exit 1\n")
+        (programs / other).chmod(0o755)
     with Namespaces(engine) as namespaces:
         enter = shlex.join(map(str, namespaces.command("env")))
         (programs / "buildah").write_text(
@@ -77,9 +78,8 @@ def buildah(tmp_path, monkeypatch):
             f'exec {enter} -C "$PWD" buildah --storage-driver vfs "$@"\n'
         )
         (programs / "buildah").chmod(0o755)
-        with monkeypatch.context() as patch:
-            patch.setenv("PATH", str(programs))
-            yield
+        monkeypatch.setenv("PATH", str(programs), prepend=":")
+        yield
 
 
 def test_a_context_is_built(vm_provider, buildah, tmp_path):

@@ -1,13 +1,18 @@
 """No QEMU, disk or socket is left, whoever dies and whenever."""
 
 import dataclasses
+import json
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import anyio
 import pytest
+from msgspec import structs
 
 from sandlease import Sandbox
+from sandlease.providers.vm import kit, probe
 from tests.support.vm import vm_environment
 from tests.support.waiting import wait_until
 from tests.vm.host import boot_folder, folders, processes_of, python, qemu_of, qemus_of
@@ -55,12 +60,26 @@ def test_a_vm_whose_folder_was_deleted_ends_itself(vm_provider):
         wait_until(lambda: not processes_of(folder.name), "the end of QEMU")
 
 
+def without_templates(provider, cache):
+    """The same guest in another cache. The probe's answer comes along, as it takes long to get."""
+    original = Path(provider.cache)
+    cache.mkdir()
+    for pattern in ("*.kernel", "*.programs", "*.v1"):
+        for path in original.glob(pattern):
+            shutil.copy(path, cache)
+    if (answer := cache / "probe.v1").exists():
+        hardware = anyio.run(provider.host.hardware)
+        moved = structs.replace(hardware, accelerator=probe.NATIVE, kit=kit.current(cache))
+        known = json.loads(answer.read_text())
+        answer.write_text(json.dumps(known | {"fingerprint": moved.fingerprint()}))
+    return dataclasses.replace(provider, cache=str(cache))
+
+
 def test_a_template_survives_a_killed_builder_and_is_built_once(vm_provider, tmp_path):
     with Sandbox.ephemeral(provider=vm_provider):
         pass  # so that the probe's answer and the image's disk are there
     cache = tmp_path / "cache"
-    shutil.copytree(vm_provider.cache, cache, ignore=shutil.ignore_patterns("*.template"))
-    provider = dataclasses.replace(vm_provider, cache=str(cache))
+    provider = without_templates(vm_provider, cache)
     building = cache / "building"
 
     with python("Sandbox.create(provider='vm')", env=vm_environment(provider)):
