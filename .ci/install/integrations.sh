@@ -10,7 +10,11 @@ for requirements in .ci/requirements/*.txt; do
     "$environment/bin/python" -c '' 2>/dev/null ||
         .venv/bin/uv venv -q --clear -p "$cache/python-3.12/bin/python" "$environment"
     # The project is installed anew each time: the checkout and its entry points may have moved.
-    # Bytecode is left to the first import, since the tests load only a quarter of the modules.
     .venv/bin/uv pip install -q -p "$environment" -b .ci/constraints.txt \
         --reinstall-package sandlease -r "$requirements" -e .
+    # Bytecode is left to the first import, since the tests load only a quarter of the modules.
+    # dcode tells its server to keep none, which would compile them again at each start. And an
+    # eighth of importing thousands of modules goes to collecting garbage.
+    echo 'import gc, sys; sys.dont_write_bytecode = False; gc.set_threshold(200_000)' \
+        >"$environment/lib/python3.12/site-packages/quick_start.pth"
 done
