@@ -115,5 +115,5 @@ class _GuestProcess(SupervisedProcess):
         )
 
     async def _run_among_commands(self, script: str, *arguments: str) -> bool:
-        argv = ("nsenter", "-p/run/ns/pid", "sh", "-c", script, "sh", *arguments)
+        argv = ("nsenter", "-m/run/ns/mnt", "-p/run/ns/pid", "sh", "-c", script, "sh", *arguments)
         return (await control(self._link, f"exec {shlex.join(argv)}")).exit_code == 0
