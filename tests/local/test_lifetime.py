@@ -13,10 +13,9 @@ import sys
 import psutil
 import pytest
 
-from sandlease import Sandbox, SandboxGone
+from sandlease import Pool, Sandbox, SandboxGone
 from sandlease.contract import Ref, Request, Spec
 from sandlease.providers.local import LocalProvider
-from sandlease.providers.local.channel import Channel
 from tests.local.kernel import (
     folder_of,
     folders,
@@ -85,29 +84,18 @@ async def test_init_follows_its_owner_with_no_help(provider, home):
     assert not folders(home)
 
 
-@pytest.mark.anyio
-@pytest.mark.parametrize("accepted", [False, True], ids=["still queued", "accepted"])
-async def test_a_new_owner_counts_though_init_hears_of_it_late(provider, home, accepted):
-    with psutil.Popen(["sleep", "600"]) as first:
-        await provider.create(wanted := request("owned", first.pid))
-        with await Channel.to_init(str(folder_of("owned", home))) as early:
-            await provider.inspect(wanted.ref)
-            (init := init_of("owned", home)).suspend()
-            wait_until(lambda: init.status() == psutil.STATUS_STOPPED, "init's stop")
-            if accepted:
-                await early.send({"op": "owner"})
-            else:
-                await provider.set_owner(wanted.ref, os.getpid())
-        first.kill()
-    init.resume()
+def test_a_member_that_was_killed_an_instant_ago_is_never_claimed(home):
+    pool = Pool.apply("killed", size=1, ttl="10m")
     try:
-        for _ in range(2):
-            assert (await provider.inspect(wanted.ref)).phase == "running"
-        kill_and_wait(init)
-        with pytest.raises(SandboxGone):
-            await provider.set_owner(wanted.ref, os.getpid())
+        for _ in range(6):
+            pool.wait()
+            wait_until(lambda: len(folders(home)) == 1, "the removal of the earlier members")
+            (init,) = inits_in(home)
+            init.kill()
+            with pool.claim() as box:
+                assert box.run("echo alive").stdout == "alive\n"
     finally:
-        await provider.destroy(wanted.ref)
+        pool.delete(force=True)
 
 
 KEEP_CREATING = """

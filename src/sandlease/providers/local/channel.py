@@ -147,13 +147,6 @@ async def ask_init(folder: str, request: Message, fds: Sequence[int] = ()) -> Me
         return await channel.ask(request, fds)
 
 
-async def tell_init(folder: str, request: Message, fds: Sequence[int] = ()) -> None:
-    """Queue a request ahead of all later ones, and wait for no reply."""
-    with await Channel.to_init(folder) as channel:
-        if not await channel.send(request, fds):
-            raise gone()
-
-
 def malformed() -> errors.ProviderUnavailable:
     return errors.ProviderUnavailable("the sandbox sent a malformed frame")
 

@@ -35,7 +35,7 @@ from sandlease.model.records import Metrics, NetworkRefusal
 from sandlease.network import HOST_VARIABLES, Proxies, check_upstream
 from sandlease.network.messages import CONTROL_SOCKET
 from sandlease.providers.local import process, state
-from sandlease.providers.local.channel import Message, ask_init, tell_init
+from sandlease.providers.local.channel import Message, ask_init
 from sandlease.providers.local.files import LocalFiles
 from sandlease.providers.local.forkserver import ForkServer
 from sandlease.providers.local.network import attach_proxy, change_network, dial
@@ -176,11 +176,9 @@ class LocalProvider(Provider):
             await self._server.ask({"op": op, "folder": folder})
 
     async def set_owner(self, ref: Ref, pid: int | None) -> None:
-        # Only a live init listens, and it reads this before it acts on its old owner's death. An
-        # init of the first release doesn't, so the letting go of an owner waits for its reply.
-        send = ask_init if pid is None else tell_init
+        # Only the reply proves a claimed member alive: a killed init listens until it has exited.
         with _pidfd_of(pid) as owner:
-            await send(self._folders.sandbox(ref), {"op": "owner"}, owner)
+            await ask_init(self._folders.sandbox(ref), {"op": "owner"}, owner)
 
     async def start(self, ref: Ref, command: Command) -> Process:
         return await process.start(self._folders.sandbox(ref), command)

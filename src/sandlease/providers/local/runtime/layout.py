@@ -19,7 +19,6 @@ ROOTS_FIRST_ID = 0x70000000
 
 CONTROL = "control"
 """The socket that init listens on. A destroy begins by removing it."""
-BACKLOG = 4096
 RECORD = "record.json"
 """A sandbox's init, cgroups and snapshot layers. For a snapshot, its layers: written last."""
 FILES = "files"

@@ -42,14 +42,12 @@ class Loop:
             if self._sleeping:
                 timeout = max(0, min(self._sleeping.values()) - time.monotonic()) * 1000
             ready = [(fd, self._reading[fd]) for fd, _ in self._poller.poll(timeout)]
-            # Chosen first, so that even the shortest sleep lets every ready descriptor go ahead.
-            now = time.monotonic()
-            woken = [task for task, due in self._sleeping.items() if due <= now]
             for descriptor, task in ready:
                 if self._reading.get(descriptor) is task:
                     del self._reading[descriptor]
                     self._poller.unregister(descriptor)
                     self.start(task)
-            for task in woken:
-                if self._sleeping.pop(task, None) is not None:
+            for task, due in list(self._sleeping.items()):
+                if due <= time.monotonic() and task in self._sleeping:
+                    del self._sleeping[task]
                     self.start(task)

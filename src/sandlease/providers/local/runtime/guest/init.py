@@ -8,7 +8,7 @@ import os
 import signal
 import socket
 
-from .. import layout, linux, wire
+from .. import linux, wire
 from ..loop import Loop
 from . import commands, files, processes
 from .faults import Faults
@@ -23,7 +23,6 @@ _PAUSE = "pause"
 
 class Init:
     def __init__(self, listener: socket.socket, plan: wire.Message, accounts: Accounts) -> None:
-        self._listener = listener
         self._env: dict[str, str] = plan["env"]
         self._network_env: dict[str, str] = plan["network_env"]
         self._accounts = accounts
@@ -34,7 +33,7 @@ class Init:
         self._freezer = processes.Freezer()
         self._loop = Loop()
         self._loop.start(self._reap())
-        self._loop.start(self._accept())
+        self._loop.start(self._accept(listener))
 
     def serve(self, joins: list[int], oom_counter: list[int], owner: list[int]) -> None:
         self._joins = joins
@@ -48,11 +47,6 @@ class Init:
         def exit_after(owner: int) -> Task:
             try:
                 yield owner
-                # Word of a new owner, which its sender doesn't wait for us to read, may be queued.
-                for _ in range(layout.BACKLOG):
-                    yield 0.0
-                    if not wire.is_readable(self._listener.fileno()):
-                        break
                 os._exit(0)
             finally:
                 os.close(owner)
@@ -92,12 +86,12 @@ class Init:
             yield 2.0
             self._faults.look_at_memory()
 
-    def _accept(self) -> Task:
-        self._listener.setblocking(False)
+    def _accept(self, listener: socket.socket) -> Task:
+        listener.setblocking(False)
         while True:
-            yield self._listener.fileno()
+            yield listener.fileno()
             try:
-                client, _ = self._listener.accept()
+                client, _ = listener.accept()
             except OSError:
                 yield 0.01
             else:

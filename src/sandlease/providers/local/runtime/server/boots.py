@@ -125,6 +125,6 @@ def _listen(folder: int) -> socket.socket:
         os.unlink(f"{address}.new")
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(f"{address}.new")
-    listener.listen(layout.BACKLOG)
+    listener.listen(4096)
     os.rename(f"{address}.new", address)
     return listener
