@@ -93,6 +93,9 @@ class HostedProvider(Provider):
     isolation: ClassVar[Isolation] = "vm"
     container_accepts: ClassVar[Accepts] = Accepts.NAME_OR_CONTEXT
     _passes_env: ClassVar[bool] = True
+    _check_name: ClassVar[str] = "account"
+    """In `doctor`'s report, whose JSON programs read."""
+    _check_fix: ClassVar[str | None] = None
 
     @abstractmethod
     def _refuse_the_unenforceable(self, spec: Spec) -> None: ...
@@ -164,8 +167,8 @@ class HostedProvider(Provider):
         try:
             await self.inspect(Ref("sandlease-doctor", "doctor"))
         except SandleaseError as error:
-            return [Check("account", False, str(error))]
-        return [Check("account", True, self.scope())]
+            return [Check(self._check_name, False, str(error), self._check_fix)]
+        return [Check(self._check_name, True, self.scope())]
 
     async def aclose(self) -> None:
         if account := self._account.take():

@@ -34,6 +34,8 @@ class E2bProvider(HostedProvider):
     environment = ("E2B_",)
     capabilities = frozenset(Capability) - {Capability.PIDS, Capability.MOUNTS, Capability.RESTART}
     _passes_env = False
+    _check_name = "E2B's API"
+    _check_fix = "check E2B_API_KEY and the network"
 
     def scope(self) -> str:
         if not self._key:

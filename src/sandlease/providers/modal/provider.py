@@ -47,6 +47,8 @@ class ModalProvider(HostedProvider):
             Capability.DRIVES,
         }
     )
+    _check_name = "Modal's API"
+    _check_fix = "check the token and the network"
 
     def scope(self) -> str:
         login = self._login
