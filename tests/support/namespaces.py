@@ -95,7 +95,12 @@ class Namespaces:
         """Start a daemon, which ends with the namespaces."""
         with open(self.folder / f"{name}.log", "ab") as log:
             daemon = subprocess.Popen(
-                self.command(*argv), stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env
+                self.command(*argv),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=env,
+                start_new_session=True,  # for its own share of the CPU
             )
         self._daemons.append(daemon)
         return daemon
