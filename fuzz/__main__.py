@@ -67,7 +67,7 @@ def run(name, target, folder, flags):
             os._exit(1)
     failed = os.waitpid(child, 0)[1]
     said = log.read_text(errors="replace")
-    steps = re.findall(r"^#(\d+)\s.* cov: (\d+)", said, re.MULTILINE)
+    steps = re.findall(r"^#(\d+)\s+(?:INITED|DONE) +cov: (\d+)", said, re.MULTILINE)
     if failed or not steps:
         report = re.sub(r"^(#\d|INFO|WARNING).*\n", "", said, flags=re.MULTILINE)
         print(f"{name} FAILED\n{report}", flush=True)

@@ -6,6 +6,7 @@ and `$2` for the manifest's, so that a changed document still gets past verifica
 
 import hashlib
 import io
+import re
 import tarfile
 import tempfile
 from pathlib import Path
@@ -36,6 +37,7 @@ def seeds():
     for number, blob in enumerate(written[:3]):
         whole = whole.replace(_hex(blob), b"$%d" % number)
     whole = whole.replace(b'"config": {}', _SETTINGS + b', "history": [{}]')
+    whole = re.sub(rb'"created": "[^"]*"', b'"created": ""', whole)  # so that a seeded run repeats
     platform = b'"platform": {"os": "linux", "variant": "v3"}, "annotations"'
     oci = whole.rpartition(b"\0")[0]
     return [whole, oci, oci.replace(b'"annotations"', platform)]
