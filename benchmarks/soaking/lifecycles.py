@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from benchmarks.soaking.journal import Failed, Gone, Got, LettingGo
+from benchmarks.soaking.plan import COLD_IMAGES
 from sandlease import (
     AsyncPool,
     AsyncSandbox,
@@ -32,11 +33,11 @@ class Reported(Exception):
     """A step failed, and the journal has it."""
 
 
-def image_of(plan, form):
+def image_of(plan, form, variant=""):
     return {
         "none": None,
-        "name": Image.from_registry(plan.image_name),
-        "archive": Image.from_archive(Path(plan.folder, "archive.tar")),
+        "name": Image.from_registry(plan.image_name + variant),
+        "archive": Image.from_archive(Path(plan.folder, f"archive{variant}.tar")),
         "context": Image.from_context(Path(plan.folder, "context")),
     }[form]
 
@@ -51,6 +52,8 @@ def ways(plan, route):
     found = {"ephemeral": 50, "raising": 6, "bad_setup": 2, "abandoned": 4, "persistent": 3}
     if route.chain in plan.providers:
         found |= {"borrowed": 3, "claimed": 20 * plan.warden}
+    if route.chain in ("local", "docker"):
+        found["cold_image"] = 1 if route.chain == "local" else 8
     if route.chain in _FORKING:
         found["forked"] = 8
     return found
@@ -59,11 +62,17 @@ def ways(plan, route):
 class Lifecycle:
     def __init__(self, plan, journal, owner, random, chain, form):
         self._plan, self._journal, self._owner, self._random = plan, journal, owner, random
-        self._chain, self._form = chain, form
+        self._chain, self._form, self._variant = chain, form, ""
 
     async def ephemeral(self):
         async with self._held(await self._create(), "ephemeral") as box:
             await self._work(box)
+
+    async def cold_image(self, variant=None):
+        pulled = self._chain == "local" and self._form == "name"  # dockerd can't reach the registry
+        self._form = "name" if pulled else "archive"
+        self._variant = variant or str(self._random.randrange(COLD_IMAGES))
+        await self.ephemeral()
 
     async def raising(self):
         with contextlib.suppress(Planned):
@@ -140,7 +149,7 @@ class Lifecycle:
         self._journal.write(Gone(box.id))
 
     def _spec(self):
-        spec = {"provider": self._chain, "image": image_of(self._plan, self._form)}
+        spec = {"provider": self._chain, "image": image_of(self._plan, self._form, self._variant)}
         if self._chain == "local":
             extras = [
                 {},

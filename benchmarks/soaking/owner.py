@@ -73,6 +73,8 @@ class Owner:
                 await visit
 
     async def finish(self):
+        if "local" in self._plan.providers:  # a load clears away what killed ones left
+            await self._lifecycle("local").cold_image("last")
         for provider in self._plan.providers:
             with contextlib.suppress(Reported):
                 await self._lifecycle(provider).end_kept()
@@ -92,8 +94,10 @@ class Owner:
         doomed, moment, twice = (random.random() for _ in range(3))
         task = asyncio.create_task(getattr(self._lifecycle(route.chain, form, own), way)())
         began = time.monotonic()
-        if doomed < _CANCELLED_SHARE:
-            usual = self._usual_seconds.get(route.chain, 1.0)
+        # A load that is cut short leaves its image cold for the next try.
+        cold = way == "cold_image"
+        if doomed < (0.8 if cold else _CANCELLED_SHARE):
+            usual = 1.0 if cold else self._usual_seconds.get(route.chain, 1.0)
             await self._cancel(task, moment * usual, twice < 0.5)
         await asyncio.wait([task])
         if not task.cancelled():

@@ -15,7 +15,7 @@ from benchmarks.soaking.world import World
 
 _ROUND_SECONDS = 40
 _TIMED_ROUND_SECONDS = 20
-_TIMED_SHARE = 0.04
+_LEAST_SHARE, _MOST_SHARE = 0.003, 0.04
 # The part of a run in which wardens are killed. Those that are left live through the rest.
 _WARDENS_DIE_UNTIL = 1 / 3
 _LONGEST_RUN = 3600
@@ -24,8 +24,7 @@ _OWNER_PATIENCE = 600
 
 def soak(options, folder):
     """Return the report, and whether nothing was found."""
-    share = _TIMED_SHARE if options.seconds else 1.3 * options.each / options.lifecycles
-    with World(folder, options.providers, share, options.warden) as world:
+    with World(folder, options.providers, options.warden) as world:
         world.build()
         return _Run(options, world).conduct()
 
@@ -43,6 +42,7 @@ class _Run:
     def conduct(self):
         options, world = self._options, self._world
         world.push(lambda *_: self._remove_leaked_cgroups())
+        world.set_mix(self._shares())
         if self._owners.run("prepare", _OWNER_PATIENCE):
             while self._progress() < 1 and time.monotonic() < self._began + _LONGEST_RUN:
                 self._round()
@@ -67,6 +67,7 @@ class _Run:
         options = self._options
         seconds = min(options.seconds, _TIMED_ROUND_SECONDS) if options.seconds else _ROUND_SECONDS
         kill_wardens = self._progress() < _WARDENS_DIE_UNTIL
+        self._world.set_mix(self._shares())
         self._owners.start()
         with self._audit.watching():
             self._chaos.play(self._chaos.deck(kill_wardens), seconds)
@@ -90,6 +91,15 @@ class _Run:
         served = self._served()
         fewest = min(served[provider] for provider in options.providers)
         return min(served.total() / options.lifecycles, fewest / options.each)
+
+    def _shares(self):
+        """Enough that each provider reaches its count with the total, though some tries fail."""
+        options, served = self._options, self._served()
+        if options.seconds:
+            return dict.fromkeys(options.providers, _MOST_SHARE)
+        left = max(1, options.lifecycles - served.total())
+        needed = {each: 1.3 * (options.each - served[each]) / left for each in options.providers}
+        return {each: min(_MOST_SHARE, max(_LEAST_SHARE, need)) for each, need in needed.items()}
 
     def _served(self):
         return Counter(got.provider for got in self._journal.read(Got))

@@ -58,6 +58,8 @@ class Traces:
         world = self._world
         found = [Trace("kernel", _describe(process)) for process in world.processes()]
         found += [Trace("kernel", f"file {path}") for path in (world.folder / "tmp").iterdir()]
+        for pattern in ("images/v1/work/*", "images/v1/unpacked/*/.*"):
+            found += self._folders("local", pattern)
         for provider in self._homes:
             found += self._folders(provider, "local/snapshots/*")
             found += self._folders(provider, "local/spares/*")

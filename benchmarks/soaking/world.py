@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from benchmarks.soaking.plan import Plan, routes
+from benchmarks.soaking.plan import COLD_IMAGES, Plan, routes
 from tests.support import images
 from tests.support.docker import running_dockerd
 from tests.support.faulty import Vendor
@@ -72,12 +72,12 @@ def _with_mounts_of(pid):
 class World(contextlib.ExitStack):
     """Leaving it ends all that was started in it, leaked or not."""
 
-    def __init__(self, folder, providers, share, warden):
+    def __init__(self, folder, providers, warden):
         super().__init__()
         self.folder, self.home = folder, folder / "home"
         self.dockerd = self.cluster = self.server = None
         self.finished = False
-        self._providers, self._share, self._warden = providers, share, warden
+        self._providers, self._warden = providers, warden
 
     def build(self):
         for name in list(os.environ):
@@ -98,11 +98,12 @@ class World(contextlib.ExitStack):
         if "remote" in self._providers:
             self._start_server(name)
 
-        mix = routes(self._providers, self._share)
-        if not self.dockerd:  # which builds the context
-            mix = [_without_context(route) for route in mix]
         memory = (256 << 20) + 4096 * secrets.randbelow(1 << 16)
-        self.plan = Plan(str(self.folder), self._providers, mix, name, memory, self._warden)
+        self.plan = Plan(str(self.folder), self._providers, [], name, memory, self._warden)
+
+    def set_mix(self, shares):
+        """For the owners that start from now on."""
+        self.plan = msgspec.structs.replace(self.plan, routes=routes(shares))
         (self.folder / "plan.json").write_bytes(msgspec.json.encode(self.plan))
 
     def start_owner(self, role, name):
@@ -150,18 +151,21 @@ class World(contextlib.ExitStack):
     def _make_images(self):
         """Each form holds its own name in /form. Return the name of the one in the registry."""
 
-        def layers(form):
-            return [images.busybox_layer(), images.layer({"form": form})]
+        def layers(form, variant=""):
+            return [images.busybox_layer(), images.layer({"form": form, "variant": variant})]
 
-        images.write_archive(self.folder / "archive.tar", layers("archive"))
+        for variant in ("", *map(str, range(COLD_IMAGES)), "last"):
+            images.write_archive(self.folder / f"archive{variant}.tar", layers("archive", variant))
         (context := self.folder / "context").mkdir()
         (context / "base.tar").write_bytes(images.busybox_layer())
         (context / "form").write_text("context")
         (context / "Dockerfile").write_text("FROM scratch\nADD base.tar /\nCOPY form /form\n")
         registry = self.enter_context(Registry(self.folder / "registry"))
-        name = f"{registry.address}/soak:1"
+        for variant in map(str, range(COLD_IMAGES)):
+            registry.push(images.archive_files(layers("name", variant)), f"soak:v{variant}")
+        name = f"{registry.address}/soak:v"
         named = images.write_archive(self.folder / "name.tar", layers("name"), tag=name)
-        return registry.push(named, "soak:1")
+        return registry.push(named, "soak:v")
 
     def _start_engines(self):
         """They have networks of their own, so they are given the named image beforehand."""
@@ -179,13 +183,9 @@ class World(contextlib.ExitStack):
             self._env |= self.cluster.environment()
 
     def _start_server(self, name):
-        flags = ("--allow-image", name.replace("soak:1", "*"))
+        flags = ("--allow-image", name.replace("soak:v", "*"))
         self.server = _ServerInside(self.folder, *flags, env=self._env, pid=self.inside.pid)
         self.server.start()
         self.callback(self.server.stop, signal.SIGKILL)
         self._env["SANDLEASE_REMOTE_URL"] = self.server.url
         self._env["SANDLEASE_REMOTE_TOKEN"] = self.server.token
-
-
-def _without_context(route):
-    return msgspec.structs.replace(route, forms=tuple(f for f in route.forms if f != "context"))
