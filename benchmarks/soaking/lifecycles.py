@@ -13,6 +13,7 @@ from sandlease import (
     CommandTimeout,
     Image,
     NoProviderAvailable,
+    ProviderUnavailable,
     SandboxGone,
     SetupFailed,
 )
@@ -228,7 +229,7 @@ class Lifecycle:
 
 
 def _outcome(error):
-    if isinstance(error, NoProviderAvailable) and error.retryable:
+    if isinstance(error, NoProviderAvailable | ProviderUnavailable) and error.retryable:
         return "ProviderUnavailable"
     if isinstance(error, SandboxGone) and error.retryable:
         return "SandboxGone, retryable"
