@@ -4,8 +4,6 @@ import base64
 import contextlib
 import json
 import re
-import shutil
-import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -17,6 +15,7 @@ from sandlease.errors import CredentialsRejected, ImageRefused, ProviderUnavaila
 from sandlease.images import BuildContext, ImageStore, StoredImage
 from sandlease.images.credentials import find_credentials
 from sandlease.images.reference import DOCKER_HUB, parse_reference
+from sandlease.images.workspace import workspace
 from sandlease.model.image import Image
 from sandlease.providers.docker.engine import Engine, EngineError, Json
 from sandlease.providers.docker.names import REPOSITORY
@@ -98,7 +97,8 @@ class Images:
         name = f"{REPOSITORY}/archive:{stored.id.removeprefix('sha256:')}"
         if found := await self._find(name):
             return found
-        async with _scratch_file() as path:
+        async with workspace(self._store.cache) as work:
+            path = work / "image.tar"
             await run_sync(_write_image, self._store, stored, name, path)
             try:
                 await self._engine.follow("/images/load", content=_chunks(path), headers=_TAR)
@@ -111,7 +111,8 @@ class Images:
         name = f"{REPOSITORY}/context:{await run_sync(context.digest)}"
         if found := await self._find(name):
             return found
-        async with _scratch_file() as path:
+        async with workspace(self._store.cache) as work:
+            path = work / "image.tar"
             await run_sync(_write_context, context, path)
             logins = await run_sync(_logins_for, context.folder / image.dockerfile)
             try:
@@ -160,16 +161,6 @@ def _write_image(store: ImageStore, image: StoredImage, name: str, path: Path) -
 def _write_context(context: BuildContext, path: Path) -> None:
     with path.open("wb") as file:
         context.write_tar(file)
-
-
-@contextlib.asynccontextmanager
-async def _scratch_file() -> AsyncIterator[Path]:
-    folder = await run_sync(tempfile.mkdtemp, "", "sandlease-")
-    try:
-        yield Path(folder, "image.tar")
-    finally:
-        with anyio.CancelScope(shield=True):
-            await run_sync(shutil.rmtree, folder)
 
 
 async def _chunks(path: Path) -> AsyncIterator[bytes]:
