@@ -21,7 +21,6 @@ from sandlease import AsyncPool, CleanupWarning
 from sandlease.api.resolve import resolve
 from sandlease.core.guarding.link import WardenLink
 
-_TASKS = 3
 _CANCELLED_SHARE = 0.1
 _MOST_ABANDONED = 8
 
@@ -40,7 +39,9 @@ class Owner:
             while not dismissed.done():
                 await self._one_lifecycle(random)
 
-        await asyncio.gather(*(keep_busy(Random(f"{self._name}/{n}")) for n in range(_TASKS)))
+        await asyncio.gather(
+            *(keep_busy(Random(f"{self._name}/{n}")) for n in range(self._plan.tasks))
+        )
 
     async def prepare(self):
         """Pull and build each image, so that no build falls to another builder in an outage."""

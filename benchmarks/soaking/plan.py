@@ -29,6 +29,8 @@ class Plan(Struct, frozen=True):
     memory: int
     """A limit that no other program asks for, by which the audit knows a cgroup for ours."""
     warden: bool
+    tasks: int
+    """In each owner."""
 
 
 def routes(shares):

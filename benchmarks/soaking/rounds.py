@@ -15,7 +15,7 @@ from benchmarks.soaking.world import World
 
 _ROUND_SECONDS = 40
 _TIMED_ROUND_SECONDS = 20
-_LEAST_SHARE, _MOST_SHARE = 0.003, 0.04
+_LEAST_SHARE, _TIMED_SHARE, _MOST_SHARE = 0.003, 0.02, 0.04
 # The part of a run in which wardens are killed. Those that are left live through the rest.
 _WARDENS_DIE_UNTIL = 1 / 3
 _LONGEST_RUN = 3600
@@ -24,7 +24,8 @@ _OWNER_PATIENCE = 600
 
 def soak(options, folder):
     """Return the report, and whether nothing was found."""
-    with World(folder, options.providers, options.warden) as world:
+    tasks = 2 if options.seconds else 3  # a timed run shares its machine with the other tests
+    with World(folder, options.providers, options.warden, tasks) as world:
         world.build()
         return _Run(options, world).conduct()
 
@@ -96,7 +97,7 @@ class _Run:
         """Enough that each provider reaches its count with the total, though some tries fail."""
         options, served = self._options, self._served()
         if options.seconds:
-            return dict.fromkeys(options.providers, _MOST_SHARE)
+            return dict.fromkeys(options.providers, _TIMED_SHARE)
         left = max(1, options.lifecycles - served.total())
         needed = {each: 1.3 * (options.each - served[each]) / left for each in options.providers}
         return {each: min(_MOST_SHARE, max(_LEAST_SHARE, need)) for each, need in needed.items()}

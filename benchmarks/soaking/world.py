@@ -72,12 +72,12 @@ def _with_mounts_of(pid):
 class World(contextlib.ExitStack):
     """Leaving it ends all that was started in it, leaked or not."""
 
-    def __init__(self, folder, providers, warden):
+    def __init__(self, folder, providers, warden, tasks):
         super().__init__()
         self.folder, self.home = folder, folder / "home"
         self.dockerd = self.cluster = self.server = None
         self.finished = False
-        self._providers, self._warden = providers, warden
+        self._providers, self._warden, self._tasks = providers, warden, tasks
 
     def build(self):
         for name in list(os.environ):
@@ -99,7 +99,9 @@ class World(contextlib.ExitStack):
             self._start_server(name)
 
         memory = (256 << 20) + 4096 * secrets.randbelow(1 << 16)
-        self.plan = Plan(str(self.folder), self._providers, [], name, memory, self._warden)
+        self.plan = Plan(
+            str(self.folder), self._providers, [], name, memory, self._warden, self._tasks
+        )
 
     def set_mix(self, shares):
         """For the owners that start from now on."""
