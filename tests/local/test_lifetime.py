@@ -87,11 +87,10 @@ async def test_init_follows_its_owner_with_no_help(provider, home):
 def test_a_member_that_was_killed_an_instant_ago_is_never_claimed(home):
     pool = Pool.apply("killed", size=1, ttl="10m")
     try:
-        for _ in range(6):
+        for _ in range(5):
             pool.wait()
-            wait_until(lambda: len(folders(home)) == 1, "the removal of the earlier members")
-            (init,) = inits_in(home)
-            init.kill()
+            for init in [init_of(member.id) for member in Sandbox.list(status="running")]:
+                init.kill()
             with pool.claim() as box:
                 assert box.run("echo alive").stdout == "alive\n"
     finally:

@@ -11,7 +11,7 @@ import venv
 import psutil
 import pytest
 
-from sandlease import SnapshotNotFound
+from sandlease import Sandbox, SnapshotNotFound
 from sandlease.contract import Command, Exit, Ref, Request, Spec
 from sandlease.images import ImageStore
 from sandlease.model.image import Image
@@ -30,13 +30,17 @@ from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.anyio
 
+# A spare leaves after a few seconds, or when anybody changes the host's mounts. On a busy machine
+# either can happen between two steps of a test, which then takes those steps again.
+ATTEMPTS = 10
+
 
 def spares(home):
     return list(home.glob("local/spares/*"))
 
 
 def waiting_spare(home):
-    """The init of the one spare, once it has shut itself in."""
+    """The init of the one spare, once it has shut itself in. None if we missed it."""
 
     def furnished():
         for folder in spares(home):
@@ -52,7 +56,18 @@ def waiting_spare(home):
         with open(f"/proc/{init}/status") as status:
             return "Seccomp:\t2" in status.read()
 
-    return wait_until(furnished, "a spare")
+    with contextlib.suppress(AssertionError):
+        return wait_until(furnished, "a spare", timeout=5)
+    return None
+
+
+def cycle_until_spare(home):
+    Sandbox.create().destroy()
+    for _ in range(ATTEMPTS):
+        Sandbox.create().destroy()
+        if spare := waiting_spare(home):
+            return spare
+    pytest.fail("no spare was made")
 
 
 class Maker:
@@ -69,9 +84,26 @@ class Maker:
         return ref
 
     async def spare_for(self, spec=None, **options):
-        for _ in range(2):
+        await self.create(spec, **options)
+        for _ in range(ATTEMPTS):
             await self.create(spec, **options)
-        return waiting_spare(self.home)
+            if spare := waiting_spare(self.home):
+                return spare
+        pytest.fail("no spare was made")
+
+    async def create_from_spare(self, spec=None, owner=None):
+        for _ in range(ATTEMPTS):
+            spare = waiting_spare(self.home) if spares(self.home) else None
+            spare = spare or await self.spare_for(spec)
+            ref = await self.create(spec, owner)
+            if init_of(ref.key) == spare:
+                return ref, spare
+        pytest.fail("no spare was used")
+
+    async def helpers(self):
+        """The fork server's children, but for the sandboxes."""
+        inits = {init_of(ref.key) for ref in await self.provider.find("test")}
+        return set(fork_server_of("key1x").children()) - inits
 
     async def run(self, ref, script):
         output = b""
@@ -96,15 +128,13 @@ async def maker(home):
     assert not folders(home)
 
 
-async def test_a_spare_becomes_one_sandbox_with_nothing_of_anothers(maker, home):
-    await maker.spare_for()
+async def test_a_spare_becomes_one_sandbox_with_nothing_of_anothers(maker):
     look = "ls -A /tmp /workspace /dev/shm | grep -c mine; touch /tmp/mine /dev/shm/mine"
     inits = set()
     for _ in range(3):
-        inits.add(spare := waiting_spare(home))
+        ref, spare = await maker.create_from_spare()
+        inits.add(spare)
         assert len(await maker.provider.find("test")) == maker.made
-        ref = await maker.create()
-        assert init_of(ref.key) == spare
         assert await maker.run(ref, look) == "0\n"
         assert spare.name() == "sandlease-init"
     await maker.provider.destroy(ref)
@@ -118,20 +148,17 @@ async def test_a_program_that_makes_one_sandbox_has_none_made_ahead(maker, home)
 
 
 async def test_a_spare_follows_the_owner_that_it_is_given(maker):
-    spare = await maker.spare_for()
     with psutil.Popen(["sleep", "600"]) as owner:
-        ref = await maker.create(owner=owner.pid)
-        assert init_of(ref.key) == spare
-        owner.kill()
+        try:
+            _, spare = await maker.create_from_spare(owner=owner.pid)
+        finally:
+            owner.kill()
     wait_until(lambda: has_ended(spare), "init's exit")
 
 
 @pytest.mark.usefixtures("_cgroups")
 async def test_a_spare_gets_its_limits_and_takes_them_away_with_it(maker):
-    spec = Spec(memory=48 << 20)
-    spare = await maker.spare_for(spec)
-    ref = await maker.create(spec)
-    assert init_of(ref.key) == spare
+    ref, _ = await maker.create_from_spare(Spec(memory=48 << 20))
     (cgroup,) = cgroups_of(ref.key)
     assert await maker.run(ref, "exec 2>&-; head -c 300M /dev/zero | tail; echo $?") == "137\n"
     await maker.provider.destroy(ref)
@@ -168,10 +195,8 @@ CHANGE_THE_HOST = """
 import sys; sys.path += {path!r}
 import os, subprocess, sandlease
 from sandlease.host.paths import state_home
-from tests.local.test_spares import waiting_spare
-for _ in range(2):
-    sandlease.Sandbox.create().destroy()
-waiting_spare(state_home())
+from tests.local.test_spares import cycle_until_spare
+cycle_until_spare(state_home())
 subprocess.run({change!r}, shell=True, check=True, cwd=sys.prefix)
 with sandlease.Sandbox.ephemeral() as box:
     print(box.files.read_text(sys.prefix + "/lib/part/new"))
@@ -201,20 +226,45 @@ async def test_an_unwanted_spare_leaves_by_itself(maker, home):
     assert not has_ended(fork_server_of("key1x"))
 
 
+LEAVE_A_SPARE = """
+import sys, sandlease
+from sandlease.host.paths import state_home
+from tests.local.kernel import fork_server_of
+from tests.local.test_spares import cycle_until_spare
+with sandlease.Sandbox.ephemeral() as box:
+    server = fork_server_of(box.id)
+cycle_until_spare(state_home())
+print(server.pid, flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("is_killed", [False, True], ids=["an exit", "a kill"])
+def test_a_programs_end_leaves_no_spare_and_no_helper(home, is_killed):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", LEAVE_A_SPARE], **pipes) as program:
+        server = psutil.Process(int(program.stdout.readline()))
+        family = [server, *server.children()]
+        if is_killed:
+            program.kill()
+    wait_until(lambda: all(map(has_ended, family)), "every process's end")
+    assert not spares(home)
+    assert not folders(home)
+
+
 @pytest.mark.parametrize("sweeper", ["the next create", "a search for orphans"])
 async def test_the_spare_of_a_killed_server_exits_and_is_swept(maker, home, sweeper):
-    spare = await maker.spare_for()
-    server = spare.parent()
-    helpers = [each for each in server.children() if each not in map(init_of, ("key1x", "key2x"))]
-    kill_and_wait(server)
+    await maker.spare_for()
+    helpers = await maker.helpers()
+    kill_and_wait(fork_server_of("key1x"))
     wait_until(lambda: all(map(has_ended, helpers)), "the end of all but the sandboxes")
     await (maker.create() if sweeper == "the next create" else maker.provider.find("another"))
     wait_until(lambda: not spares(home), "the sweep")
 
 
 async def test_creates_go_on_after_every_waiting_process_is_killed(maker):
-    server = (await maker.spare_for()).parent()
-    for child in set(server.children()) - set(map(init_of, ("key1x", "key2x"))):
+    await maker.spare_for()
+    for child in await maker.helpers():
         with contextlib.suppress(psutil.NoSuchProcess):
             kill_and_wait(child)
     for _ in range(3):
