@@ -50,7 +50,7 @@ def test_a_bad_setting_is_named(settings):
         VmProvider(**settings)
 
 
-def test_a_missing_guest_or_qemu_names_the_fix(vm_provider, tmp_path, monkeypatch):
+def test_a_missing_guest_or_qemu_names_the_fix(vm_provider, home, tmp_path, monkeypatch):
     unprepared = dataclasses.replace(vm_provider, cache=str(tmp_path))
     assert "run `sandlease vm prepare`" in refusal(unprepared)
     monkeypatch.setenv("PATH", str(tmp_path))
