@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import time
+from pathlib import Path
 
 import anyio
 from daytona import AsyncDaytona, DaytonaConfig, v2
@@ -33,7 +34,13 @@ _HAS_DRIVES = {"sandlease-drives": "true"}
 
 class DaytonaAccount(Account):
     def __init__(
-        self, api_key: str, region: str | None, *, max_lifetime: float, create_timeout: float
+        self,
+        api_key: str,
+        region: str | None,
+        *,
+        home: Path,
+        max_lifetime: float,
+        create_timeout: float,
     ) -> None:
         self._max_lifetime = max_lifetime
         self._create_timeout = create_timeout
@@ -51,7 +58,7 @@ class DaytonaAccount(Account):
         self._handles: dict[tuple[str, str], v2.AsyncSandbox] = {}
         self._unreported: dict[tuple[str, str], str] = {}
         """The ids of creates that failed halfway, which a search may not show yet."""
-        self._images = Images(self._client, region)
+        self._images = Images(self._client, region, home)
         self._drives = Drives(self._client)
 
     async def prepare(self, image: Image | None) -> str | None:

@@ -1,6 +1,7 @@
 """Daytona boots only its own images. Registry images, builds and snapshots all become those."""
 
 import contextlib
+from pathlib import Path
 
 import anyio
 from daytona import AsyncDaytonaV2Client, v2
@@ -9,7 +10,8 @@ from sandlease.contract import Ref, Request
 from sandlease.contract.common.naming import dashed_name, digest
 from sandlease.contract.common.waiting import Backoff
 from sandlease.errors import ImageRefused, ProviderUnavailable
-from sandlease.images import BuildContext
+from sandlease.images import BuildContext, ImageStore
+from sandlease.images.workspace import workspace
 from sandlease.model.image import Image
 from sandlease.providers.daytona.failures import translated
 
@@ -31,9 +33,10 @@ async def _source_of(image: Image) -> tuple[str, str | BuildContext]:
 
 
 class Images:
-    def __init__(self, client: AsyncDaytonaV2Client, region: str | None) -> None:
+    def __init__(self, client: AsyncDaytonaV2Client, region: str | None, home: Path) -> None:
         self._images = client.images
         self._region = region
+        self._cache = ImageStore(home).cache
 
     async def prepare(self, wanted: Image) -> str:
         """Import or build an image unless the project has it already, and return its id."""
@@ -70,11 +73,17 @@ class Images:
         if isinstance(source, str):
             await self._images.pull(source, name=name, region=self._region, wait=False)
             return
-        async with anyio.NamedTemporaryFile("wb", suffix=".tar") as tar:
+        async with (
+            workspace(self._cache) as work,
+            await anyio.open_file(work / "context.tar", "wb") as tar,
+        ):
             await anyio.to_thread.run_sync(source.write_tar, tar.wrapped)
             await tar.flush()
             await self._images.build_from_context(
-                tar.wrapped.name, dockerfile=source.dockerfile, name=name, region=self._region
+                str(work / "context.tar"),
+                dockerfile=source.dockerfile,
+                name=name,
+                region=self._region,
             )
 
     async def _get(self, name: str) -> v2.Image | None:

@@ -69,6 +69,7 @@ class DaytonaProvider(HostedProvider):
         return DaytonaAccount(
             self._key,
             self.region,
+            home=self.home,
             max_lifetime=self.max_lifetime,
             create_timeout=self.create_timeout,
         )
