@@ -75,8 +75,9 @@ class Owners:
 class Chaos:
     """Deals events from a shuffled deck, so that even a short run has every kind."""
 
-    def __init__(self, world, owners, journal, random):
+    def __init__(self, world, owners, journal, traces, random):
         self._world, self._owners, self._journal, self._random = world, owners, journal, random
+        self._traces = traces
 
     def deck(self, kill_wardens):
         world = self._world
@@ -137,25 +138,31 @@ class Chaos:
             self._world.vendor.inject(call, self._random.choice(_FAULTS[call]) + "*")
             time.sleep(self._random.uniform(0.3, 1))
             self._world.vendor.heal()
+        with self._world.vendor.state() as state:
+            state["log"].clear()  # its wardens parse all of that, which would pass for their growth
 
     def _cut_cluster_off(self):
         with self._noted("cluster's connections cut"):
             self._world.cluster.relay.cut()
 
     def _restart_dockerd(self):
-        self._restart("dockerd restarted", self._world.dockerd)
-
-    def _restart_server(self):
-        how = self._random.choice([signal.SIGKILL, signal.SIGTERM])
-        self._restart("server restarted", self._world.server, how)
-
-    def _restart(self, kind, daemon, *how):
         def restart():
-            with self._noted(kind):
-                daemon.stop(*how)
-                daemon.start()
+            with self._noted("dockerd restarted"):
+                self._world.dockerd.stop()
+                self._traces.note_what_dockerd_stranded()
+                self._world.dockerd.start()
+                self._traces.note_what_dockerd_stranded()  # runc may have been slower than it
 
         self._outages.append(self._meanwhile.submit(restart))
+
+    def _restart_server(self):
+        def restart(how):
+            with self._noted("server restarted"):
+                self._world.server.stop(how)
+                self._world.server.start()
+
+        how = self._random.choice([signal.SIGKILL, signal.SIGTERM])
+        self._outages.append(self._meanwhile.submit(restart, how))
 
     def _kill(self, kind, process):
         if process:

@@ -36,7 +36,7 @@ class _Run:
         self._journal, self._traces = Journal(world.folder), Traces(world)
         self._audit = Audit(world, self._journal, self._traces)
         self._owners = Owners(world, self._journal, options.seed)
-        self._chaos = Chaos(world, self._owners, self._journal, Random(options.seed))
+        self._chaos = Chaos(world, self._owners, self._journal, self._traces, Random(options.seed))
         self._rounds = 0
         self._began = time.monotonic()
 
@@ -62,6 +62,8 @@ class _Run:
             f"rounds and {time.monotonic() - self._began:.0f} s, "
             f"with the warden {'on' if options.warden else 'off'}."
         )
+        if debris := len(self._traces.dockerds_debris):
+            heading += f" In its restarts, dockerd left the empty cgroups of {debris} containers."
         return report.render(heading, self._journal, self._audit, found), not any(found.values())
 
     def _round(self):

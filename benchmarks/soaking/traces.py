@@ -13,6 +13,7 @@ import psutil
 from tests.support.namespaces import CGROUPS
 
 _KEY = re.compile(r"sl-([a-z0-9]+)-\d+")
+_CONTAINER = re.compile(r"[0-9a-f]{64}")
 
 
 class Trace(NamedTuple):
@@ -36,6 +37,8 @@ class Traces:
             self._homes["remote"] = world.server.home
         self._client_ids = {}
         self._seen = {}
+        self._stranded = set()
+        self.dockerds_debris = set()
 
     def inventory(self, provider):
         """The ids of a provider's sandboxes, or None while it is down."""
@@ -68,8 +71,18 @@ class Traces:
             [("kubernetes", n) for n in world.cluster.nodes.values()] if world.cluster else []
         )
         for provider, namespaces in engines:
-            found += [Trace(provider, what) for what in _containers_in(namespaces)]
+            points = filter(_CONTAINER.search, _mount_points(namespaces.pid))
+            found += [Trace(provider, f"mount {point}") for point in points]
+            for path, container in _container_cgroups(namespaces).items():
+                if container in self._stranded and _is_empty(path):
+                    self.dockerds_debris.add(container)
+                else:
+                    found.append(Trace(provider, f"cgroup {path}"))
         return [*self.of_sandboxes(), *found]
+
+    def note_what_dockerd_stranded(self):
+        """It never removes the cgroups of a container that it was starting as it shut down."""
+        self._stranded.update(_container_cgroups(self._world.dockerd.namespaces).values())
 
     def own_cgroups(self):
         """`local` puts them beside other programs', so they are known by their id or limit."""
@@ -186,12 +199,18 @@ def _mount_points(pid):
     return [line.split()[4] for line in Path(f"/proc/{pid}/mountinfo").read_text().splitlines()]
 
 
-def _containers_in(namespaces):
-    """An engine's mounts and cgroups that carry a container's id."""
-    container = re.compile(r"[0-9a-f]{64}")
-    yield from (f"mount {p}" for p in _mount_points(namespaces.pid) if container.search(p))
+def _container_cgroups(namespaces):
+    """Those under an engine's parent that carry a container's id, with that id."""
     name = namespaces.cgroup.lstrip("/")
-    for top in (*CGROUPS.glob(name), *CGROUPS.glob(f"*/{name}")):
-        for path, _, _ in os.walk(top):
-            if container.search(path):
-                yield f"cgroup {path}"
+    return {
+        Path(path): container[0]
+        for top in (*CGROUPS.glob(name), *CGROUPS.glob(f"*/{name}"))
+        for path, _, _ in os.walk(top)
+        if (container := _CONTAINER.search(path))
+    }
+
+
+def _is_empty(cgroup):
+    with contextlib.suppress(OSError):
+        return not (cgroup / "cgroup.procs").read_text()
+    return True
