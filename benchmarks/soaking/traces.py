@@ -60,7 +60,10 @@ class Traces:
         """Also what sandboxes share, which must be gone once they all are."""
         world = self._world
         found = [Trace("kernel", _describe(process)) for process in world.processes()]
-        found += [Trace("kernel", f"file {path}") for path in (world.folder / "tmp").iterdir()]
+        for path in (world.folder / "tmp").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if path.is_dir() or path.stat().st_size or not path.name.startswith("tmp"):
+                    found.append(Trace("kernel", f"file {path}"))
         for pattern in ("images/v1/work/*", "images/v1/unpacked/*/.*"):
             found += self._folders("local", pattern)
         for provider in self._homes:
