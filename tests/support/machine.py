@@ -15,10 +15,11 @@ import psutil
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
-# A test runner that was started in the background hands SIGINT down ignored.
+# A test runner that was started in the background hands SIGINT down ignored, and nohup SIGHUP.
 _PRELUDE = """import os, signal, sys, time
 from sandlease import Drive, Pool, Sandbox
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 """
 
 
