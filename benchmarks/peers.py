@@ -3,13 +3,13 @@
 Run `python benchmarks/peers.py [CHART.svg]` as root. It starts a dockerd in namespaces of its own.
 """
 
+import contextlib
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
 
 import bare_docker
-import sandlock
 from measure import medians, one_cycle, scratch_home
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -21,11 +21,25 @@ from tests.support.images import BUSYBOX, busybox_archive
 BWRAP = "bwrap --unshare-all --ro-bind / / --dev /dev --proc /proc true".split()  # noqa: SIM905
 OURS = "Sandlease, host's tools"
 BLOCKS = 5
+SANDLOCK = """
+import os, sys, sandlock
+readable = list(filter(os.path.exists, ("/usr", "/bin", "/lib", "/lib64", "/etc")))
+for _ in sys.stdin:
+    print(sandlock.Sandbox(fs_readable=readable).run(["true"]).success, flush=True)
+"""
 
 
-def sandlock_cycle():
-    readable = [path for path in ("/usr", "/bin", "/lib", "/lib64", "/etc") if Path(path).exists()]
-    assert sandlock.Sandbox(fs_readable=readable).run(["true"]).success
+@contextlib.contextmanager
+def sandlock():
+    """In a process of its own: it forks its caller, and one as large as this would slow it."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", SANDLOCK], **pipes) as child:
+
+        def cycle():
+            print(file=child.stdin, flush=True)
+            assert child.stdout.readline() == "True\n"
+
+        yield cycle
 
 
 def after_a_rest(cycle, count):
@@ -75,7 +89,12 @@ def draw(times, path):
 if __name__ == "__main__":
     local = partial(one_cycle, provider="local")
     # The idle sandbox keeps the warden from leaving, and starting again, between blocks.
-    with scratch_home(), running_dockerd() as dockerd, Sandbox.ephemeral(provider="local"):
+    with (
+        scratch_home(),
+        running_dockerd() as dockerd,
+        sandlock() as sandlock_cycle,
+        Sandbox.ephemeral(provider="local"),
+    ):
         times = measure(
             {
                 OURS: (local, 25),
