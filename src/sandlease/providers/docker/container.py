@@ -114,7 +114,8 @@ class Container:
 
     async def state(self) -> State:
         if self.status == "paused":
-            async with self.held(wait=False) as nobody_holds_it:
+            # In turn, or two that look at once would each take the other for a holder.
+            async with self.locked("look"), self.held(wait=False) as nobody_holds_it:
                 if not nobody_holds_it:
                     return State("running")
         match self.status:
