@@ -63,7 +63,7 @@ class _Run:
             f"with the warden {'on' if options.warden else 'off'}."
         )
         if debris := len(self._traces.dockerds_debris):
-            heading += f" In its restarts, dockerd left the empty cgroups of {debris} containers."
+            heading += f" In its restarts, dockerd stranded the cgroups of {debris} containers."
         return report.render(heading, self._journal, self._audit, found), not any(found.values())
 
     def _round(self):

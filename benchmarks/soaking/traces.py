@@ -77,7 +77,7 @@ class Traces:
             points = filter(_CONTAINER.search, _mount_points(namespaces.pid))
             found += [Trace(provider, f"mount {point}") for point in points]
             for path, container in _container_cgroups(namespaces).items():
-                if container in self._stranded and _is_empty(path):
+                if container in self._stranded and _runs_nothing(path):
                     self.dockerds_debris.add(container)
                 else:
                     found.append(Trace(provider, f"cgroup {path}"))
@@ -213,7 +213,10 @@ def _container_cgroups(namespaces):
     }
 
 
-def _is_empty(cgroup):
+def _runs_nothing(cgroup):
+    """It is empty, or runc still waits in it for the word to start the container's command."""
     with contextlib.suppress(OSError):
-        return not (cgroup / "cgroup.procs").read_text()
+        pids = (cgroup / "cgroup.procs").read_text().split()
+        commands = (Path("/proc", pid, "cmdline").read_bytes().split(b"\0") for pid in pids)
+        return all(b"runc" in argv[0] and argv[1:2] == [b"init"] for argv in commands)
     return True
