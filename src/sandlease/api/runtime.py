@@ -40,9 +40,9 @@ def on_runtime(function: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any
 
     @functools.wraps(function)
     async def bridged(*args: P.args, **kwargs: P.kwargs) -> T:
-        if _is_on_our_loop():
-            return await function(*args, **kwargs)
         host: Any = current_token().native_token
+        if host is _loops.get(os.getpid()):
+            return await function(*args, **kwargs)
         schedule = getattr(host, "call_soon_threadsafe", None) or host.run_sync_soon
 
         def signalling(event: anyio.Event) -> Callable[[], None]:
@@ -168,13 +168,6 @@ def _spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)
     return task
-
-
-def _is_on_our_loop() -> bool:
-    try:
-        return asyncio.get_running_loop() is _loops.get(os.getpid())
-    except RuntimeError:
-        return False
 
 
 def _loop() -> asyncio.AbstractEventLoop:
