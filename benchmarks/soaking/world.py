@@ -1,7 +1,6 @@
 """The engines, the images, and a pid namespace that holds every process of Sandlease's."""
 
 import contextlib
-import ctypes
 import os
 import secrets
 import signal
@@ -17,7 +16,7 @@ from tests.support import images
 from tests.support.docker import running_dockerd
 from tests.support.faulty import Vendor
 from tests.support.kubernetes import Cluster
-from tests.support.namespaces import Namespaces
+from tests.support.namespaces import Namespaces, joined
 from tests.support.registry import Registry
 from tests.support.server import Server
 from tests.support.vm import _prepared
@@ -35,23 +34,12 @@ settling_time = 3
 """
 
 
-@contextlib.contextmanager
 def _children_beside(pid):
     """What this thread starts meanwhile is born in that process's pid namespace.
 
     `nsenter --pid` would put a process of its own between us and the one that we signal.
     """
-
-    def join(namespace):
-        if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
-            raise OSError(ctypes.get_errno(), "setns failed")
-
-    with open("/proc/self/ns/pid") as outer, open(f"/proc/{pid}/ns/pid") as inner:
-        join(inner)
-        try:
-            yield
-        finally:
-            join(outer)
+    return joined(pid, "pid")
 
 
 class _ServerInside(Server):

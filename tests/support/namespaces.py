@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
-_CLONE_NEWNET = 0x40000000
+_CLONE_FLAGS = {"net": 0x40000000, "pid": 0x20000000}
 
 # Engines use fixed paths in these folders, whatever their flags say.
 _FURNISH = """
@@ -112,20 +112,25 @@ class Namespaces:
         """Signal what `start` started. Its own pid is that of nsenter, which passes nothing on."""
         os.kill(_child_of(daemon.pid), number)
 
-    @contextlib.contextmanager
     def network(self):
         """Put this thread on the private network. Sockets made meanwhile stay on it."""
-        with open("/proc/thread-self/ns/net") as outer, open(f"/proc/{self.pid}/ns/net") as inner:
-            _join_network(inner)
-            try:
-                yield
-            finally:
-                _join_network(outer)
+        return joined(self.pid, "net")
 
 
-def _join_network(namespace):
-    if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
-        raise OSError(ctypes.get_errno(), "setns failed")
+@contextlib.contextmanager
+def joined(pid, kind):
+    """Put this thread in a process's "net" namespace, or its new children in the "pid" one."""
+
+    def join(namespace):
+        if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_FLAGS[kind]):
+            raise OSError(ctypes.get_errno(), "setns failed")
+
+    with open(f"/proc/thread-self/ns/{kind}") as outer, open(f"/proc/{pid}/ns/{kind}") as inner:
+        join(inner)
+        try:
+            yield
+        finally:
+            join(outer)
 
 
 def _child_of(pid):
