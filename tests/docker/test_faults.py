@@ -4,13 +4,15 @@ import inspect
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from sandlease import AsyncSandbox, Sandbox
-from sandlease.errors import ProviderUnavailable, SandboxGone
+from sandlease.errors import NoProviderAvailable, ProviderUnavailable, SandboxGone
 from tests.support.docker import running_dockerd
 from tests.support.images import BUSYBOX
+from tests.support.machine import running, sleeper
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.anyio
@@ -99,6 +101,25 @@ async def test_a_stopped_dockerd_is_an_outage_and_the_files_come_back(own_docker
         own_dockerd.start()
     assert (await done(box.run(["cat", "file"]))).stdout == "kept\n"
     assert set(history(box)) == {("PROVIDER_UNAVAILABLE", False)}
+
+
+def test_a_build_that_a_stopping_dockerd_fails_is_an_outage_and_no_bad_image(own_dockerd, tmp_path):
+    sleep = sleeper()
+    step = f"trap 'exit 1' TERM; {' '.join(sleep)} & wait"
+    (tmp_path / "Dockerfile").write_text(f"FROM {BUSYBOX}\nRUN {step}\n")
+    with ThreadPoolExecutor() as threads:
+        creating = threads.submit(Sandbox.create, provider=own_dockerd.provider(), image=tmp_path)
+        try:
+            wait_until(lambda: running(sleep), "the build's step")
+        finally:
+            own_dockerd.stop()
+        try:
+            with pytest.raises(NoProviderAvailable) as failure:
+                creating.result()
+        finally:
+            own_dockerd.start()
+    (reason,) = failure.value.reasons.values()
+    assert (reason.code, reason.retryable) == ("PROVIDER_UNAVAILABLE", True), reason
 
 
 def test_a_death_is_recorded_while_no_client_looks(engine, on_engine):

@@ -80,15 +80,27 @@ class Engine:
     async def follow(self, path: str, **options: Any) -> list[str]:
         """POST a long job and return the text that it printed. Its errors come with status 200."""
         printed: list[str] = []
-        async with self.stream("POST", path, timeout=None, **options) as response:
-            async for line in response.aiter_lines():
-                log.debug("%s", line)
-                with contextlib.suppress(ValueError):
-                    message = json.loads(line)
-                    printed = [*printed[-20:], message.get("stream", "")]
-                    if error := message.get("error"):
-                        raise EngineError(f"{''.join(printed)[-1000:]}{error}".strip())
+        try:
+            async with self.stream("POST", path, timeout=None, **options) as response:
+                async for line in response.aiter_lines():
+                    log.debug("%s", line)
+                    with contextlib.suppress(ValueError):
+                        message = json.loads(line)
+                        printed = [*printed[-20:], message.get("stream", "")]
+                        if error := message.get("error"):
+                            raise EngineError(f"{''.join(printed)[-1000:]}{error}".strip())
+        except EngineError:
+            await self._confirm_listening()
+            raise
         return printed
+
+    async def _confirm_listening(self) -> None:
+        """An engine that is stopping fails its jobs in the words that it has for bad ones.
+
+        It still answers on the connections that it has, so only a new one can tell.
+        """
+        async with await anyio.to_thread.run_sync(_make_transport, self.endpoint) as transport:
+            await self._send(transport, "GET", "/_ping")
 
     @contextlib.asynccontextmanager
     async def stream(self, method: str, path: str, **options: Any) -> AsyncIterator[httpx.Response]:
