@@ -1,13 +1,18 @@
 """Every route, as the gateway's own tables list them, against tokens that must not work."""
 
+import base64
+import contextlib
+import json
 import secrets
 import struct
+from http.client import HTTPConnection
 from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from tests.e2b.sdk import e2b
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -91,6 +96,36 @@ def test_missing_foreign_and_revoked_tokens_are_refused(server, client, newcomer
     assert client.get(signed).status_code == 401
     with pytest.raises(e2b.AuthenticationException):
         owner.box.commands.run("true")
+
+
+def test_open_input_ends_with_its_token(server):
+    name = f"t{secrets.token_hex(4)}"
+    box = e2b.Sandbox.create(api_key=server.tokens.create(name))
+    pid = box.commands.run("cat >typed", stdin=True, background=True).pid
+
+    def frame(message):
+        data = json.dumps(message).encode()
+        return struct.pack(">BI", 0, len(data)) + data
+
+    def begin(path, kind, first, rest):
+        connection = HTTPConnection("127.0.0.1", server.port, timeout=60)
+        headers = {"E2b-Sandbox-Id": box.sandbox_id, "X-Access-Token": box._envd_access_token}
+        headers |= {"Content-Type": kind, "Content-Length": len(first + rest)}
+        connection.request("POST", path, first, headers)
+        return connection, rest
+
+    start = frame({"start": {"process": {"pid": pid}}})
+    typed = frame({"data": {"input": {"stdin": base64.b64encode(b"half").decode()}}})
+    requests = [
+        begin("/process.Process/StreamInput", "application/connect+json", start + typed, typed),
+        begin("/files?path=sent", "application/octet-stream", b"half", b"rest"),
+    ]
+    wait_until(lambda: box.commands.run("cat typed sent; true").stdout == "halfhalf", "both halves")
+    server.tokens.revoke(name)
+    for connection, rest in requests:
+        with contextlib.closing(connection):
+            connection.send(rest)
+            assert b"the token was revoked" in connection.getresponse().read()
 
 
 def test_one_sandboxs_token_opens_no_other(client):

@@ -126,6 +126,18 @@ def test_an_admin_sees_and_destroys_but_does_not_enter(api, connect):
     assert status(api, sandbox) == "deleted"
 
 
+@pytest.mark.parametrize("name", ["ci", "x" * 96], ids=["short", "longest"])
+def test_an_admin_sees_and_deletes_a_pool_but_does_not_claim_from_it(api, connect, name):
+    admin, listed_as = connect(admin=True), f"{name_of(api)}.{name}"
+    ok(api.put(f"/v1/pools/{name}", json={"size": 0}))
+    path = f"/v1/pools/{listed_as}"
+    ok(admin.get(f"{path}/history"))
+    assert ok(admin.get(path))["name"] == listed_as
+    assert admin.post(f"{path}/claims").is_client_error
+    ok(admin.delete(path))
+    assert listed(api, "pools") == []
+
+
 def test_a_quota_holds_under_a_race_counts_pools_and_spares_the_others(connect, other):
     api = connect(max_sandboxes=3)
     with ThreadPoolExecutor(8) as threads:
@@ -181,7 +193,8 @@ def test_the_network_cannot_be_widened_past_the_policy(api, rule):
 def test_bodies_past_the_limits_are_refused_and_overwrite_nothing(server, api):
     assert api.post("/v1/sandboxes", content=b" " * (5 << 20)).status_code == 413
     assert api.post("/v1/sandboxes", content=iter([b" " * (1 << 20)] * 5)).status_code == 413
-    assert api.post("/v1/sandboxes", content=b'{"labels":' + b"[" * 100_000).status_code == 400
+    for start in (b'{"labels":', b'{"drives":[{"unknown":'):
+        assert api.post("/v1/sandboxes", content=start + b"[" * 100_000).status_code == 400
 
     sandbox = create(api, setup="echo kept >file")
     with contextlib.closing(HTTPConnection("127.0.0.1", server.port)) as connection:

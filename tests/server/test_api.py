@@ -141,3 +141,9 @@ def test_metrics_count_what_the_token_sees(api, other):
     ]
     assert 'sandlease_pool_members{pool="idle",state="ready"} 0.0' in lines
     assert any('_count{operation="create_sandbox",status="201"}' in line for line in lines)
+
+
+def test_a_streamed_answer_is_counted_with_the_status_that_it_got(api):
+    answer = api.get(f"/v1/sandboxes/{create(api)}/files/tree?path=missing")
+    assert answer.status_code == 404
+    assert '_count{operation="pack_folder",status="404"}' in api.get("/metrics").text

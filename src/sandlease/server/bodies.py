@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from sandlease.errors import InvalidArgument
 from sandlease.server.policy import MAX_JSON_BYTES
@@ -13,6 +13,16 @@ class TooLarge(InvalidArgument):
         super().__init__(f"the server takes at most {limit:,} bytes in this request: send less")
 
 
+async def chunks_of(request: Request) -> AsyncIterator[bytes]:
+    try:
+        async for chunk in request.stream():
+            if chunk:
+                yield chunk
+    except ClientDisconnect:
+        # The core would record an exception that isn't ours as the provider's outage.
+        raise InvalidArgument("the request broke off before its end") from None
+
+
 def limited(request: Request, limit: int) -> AsyncIterator[bytes]:
     """A declared length is refused at once, before anything is read or overwritten."""
     if int(request.headers.get("content-length", 0)) > limit:
@@ -20,11 +30,10 @@ def limited(request: Request, limit: int) -> AsyncIterator[bytes]:
 
     async def chunks() -> AsyncIterator[bytes]:
         size = 0
-        async for chunk in request.stream():
+        async for chunk in chunks_of(request):
             if (size := size + len(chunk)) > limit:
                 raise TooLarge(limit)
-            if chunk:
-                yield chunk
+            yield chunk
 
     return chunks()
 

@@ -57,7 +57,7 @@ def json_response(
 
 async def watch_token(tenant: Tenant) -> None:
     """Runs beside a stream, and ends it once its token is revoked."""
-    while tenant.fleet.tokens.named(tenant.token.name) == tenant.token:  # noqa: ASYNC110
+    while not tenant.is_revoked:  # noqa: ASYNC110
         await anyio.sleep(_TOKEN_CHECK_INTERVAL)
     raise CredentialsRejected("the token was revoked")
 

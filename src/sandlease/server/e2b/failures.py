@@ -3,7 +3,6 @@
 import errno
 from dataclasses import dataclass
 
-from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from sandlease import errors
@@ -14,7 +13,7 @@ from sandlease.server.routes import failures
 # The first that fits gives the HTTP status and the Connect code.
 _KINDS: dict[type[Exception] | tuple[type[Exception], ...], tuple[int, str]] = {
     TooLarge: (413, "invalid_argument"),
-    (errors.InvalidArgument, errors.Unsupported, ClientDisconnect): (400, "invalid_argument"),
+    (errors.InvalidArgument, errors.Unsupported): (400, "invalid_argument"),
     (IsADirectoryError, NotADirectoryError): (400, "invalid_argument"),
     errors.CredentialsRejected: (401, "unauthenticated"),
     (errors.AccessDenied, PermissionError): (403, "permission_denied"),

@@ -41,7 +41,7 @@ def download(call: Call, files: StreamedFiles, path: str) -> Response:
 def uploaded(call: Call) -> AsyncIterator[bytes]:
     """The request's body. The server's limit holds before and after decompression."""
     limit = call.tenant.fleet.policy.max_upload
-    chunks = limited(call.request, limit)
+    chunks = call.tenant.until_revoked(limited(call.request, limit))
     match call.request.headers.get("content-encoding", "identity").lower():
         case "identity":
             return chunks

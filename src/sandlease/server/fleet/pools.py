@@ -7,8 +7,9 @@ import contextlib
 from typing import TYPE_CHECKING
 
 from sandlease.api.pool import AsyncPool
-from sandlease.errors import AccessDenied, PoolNotFound
+from sandlease.errors import AccessDenied, InvalidArgument, PoolNotFound
 from sandlease.ledger import pools
+from sandlease.model.options import parse_name
 from sandlease.model.query import Query
 from sandlease.model.records import Page, PoolInfo
 from sandlease.server.fleet.quota import require_room, room_for
@@ -46,8 +47,10 @@ class Pools:
         return self._space.shown(pool.info)
 
     async def get(self, name: str) -> PoolInfo:
-        """One that this token may claim from."""
         return self._space.shown(await self._find(name))
+
+    async def claimable(self, name: str) -> AsyncPool:
+        return await AsyncPool.get((await self._find_open(name)).name)
 
     async def list(self, query: Query) -> Page[PoolInfo]:
         def keep(pool: PoolInfo) -> bool:
@@ -58,23 +61,29 @@ class Pools:
         return self._space.shown_page(page)
 
     async def history(self, name: str) -> builtins.list[PoolSample]:
-        pool = await self._find(name, overseeing=True)
+        pool = await self._find(name)
         return list(self._tenant.fleet.pool_history.get(pool.name, ()))
 
     async def delete(self, name: str, force: bool) -> None:
-        pool = await self._find(name, overseeing=True)
+        pool = await self._find(name)
         if not self._tenant.token.admin:
             self._require_mine(name, pool)
         with self._space.plain_names():
             await (await AsyncPool.get(pool.name)).delete(force=force)
 
-    async def _find(self, name: str, overseeing: bool = False) -> PoolInfo:
+    async def _find(self, name: str) -> PoolInfo:
         """An admin names another token's pool as its listing does: OWNER.NAME."""
+        try:
+            return await self._find_open(name)
+        except (PoolNotFound, InvalidArgument):  # with the owner, a name may be over the limit
+            if not self._tenant.token.admin:
+                raise
+        return await self._read(parse_name(name))
+
+    async def _find_open(self, name: str) -> PoolInfo:
         with contextlib.suppress(PoolNotFound):
             if self._is_open(pool := await self._read(self._space.pool_name(name))):
                 return pool
-        if overseeing and self._tenant.token.admin:
-            return await self._read(name)
         raise PoolNotFound(f"the server has no pool {name!r:.140} for this token")
 
     async def _read(self, known_as: str) -> PoolInfo:

@@ -7,13 +7,12 @@ import contextlib
 import hashlib
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, get_args
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 import msgspec
 from msgspec import structs
 
-from sandlease.api.pool import AsyncPool
 from sandlease.api.sandbox import AsyncSandbox
 from sandlease.core.guest.connection import connect
 from sandlease.errors import (
@@ -41,6 +40,8 @@ from sandlease.wire.requests import NewClaim, NewSandbox, Options
 if TYPE_CHECKING:
     from sandlease.server.fleet.fleet import Fleet
 
+T = TypeVar("T")
+
 _CENSUS = (
     "SELECT value, status, count(*) FROM sandboxes LEFT JOIN labels ON subject = id AND key = ? "
     "WHERE status <> 'deleted' GROUP BY value, status"
@@ -62,6 +63,18 @@ class Tenant:
         self.snapshots = Snapshots(self)
         self.drives = Drives(self)
 
+    @property
+    def is_revoked(self) -> bool:
+        return self.fleet.tokens.named(self.token.name) != self.token
+
+    async def until_revoked(self, pieces: AsyncIterator[T]) -> AsyncIterator[T]:
+        """For a request's body, which its sender can keep open for as long as it likes."""
+        async for piece in pieces:
+            if self.is_revoked:
+                # The core would record a CredentialsRejected as the provider's outage.
+                raise AccessDenied("the token was revoked")
+            yield piece
+
     async def create(self, wanted: NewSandbox, key: str | None = None) -> Box:
         """A second call with the same `key` gets the first one's sandbox."""
 
@@ -77,8 +90,7 @@ class Tenant:
 
     async def claim(self, pool: str, wanted: NewClaim, key: str | None = None) -> Box:
         async def make(name: str | None, marks: dict[str, str]) -> AsyncSandbox:
-            await self.pools.get(pool)
-            return await (await AsyncPool.get(self.space.pool_name(pool))).acquire(
+            return await (await self.pools.claimable(pool)).acquire(
                 timeout=wanted.timeout,
                 name=name,
                 env=wanted.env,

@@ -10,7 +10,7 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sandlease.errors import CredentialsRejected, Throttled
 from sandlease.server.dashboard import dashboard
@@ -34,6 +34,24 @@ class _DirectRoute(APIRoute):
 
     def get_route_handler(self) -> Callable[[Request], Any]:
         return self.endpoint
+
+
+class _Timed(Response):
+    """A stream does its work, and learns its status, only after its endpoint has returned."""
+
+    def __init__(self, response: Response, operation: str, began: float) -> None:
+        self._response = response
+        self._operation = operation
+        self._began = began
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def time_and_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                timer = system.request_seconds.labels(self._operation, message["status"])
+                timer.observe(time.perf_counter() - self._began)
+            await send(message)
+
+        await self._response(scope, receive, time_and_send)
 
 
 def create_api(fleet: Fleet) -> ASGIApp:
@@ -89,7 +107,7 @@ def _endpoint(fleet: Fleet, route: Route) -> Callable[[Request], Awaitable[Respo
         except Throttled as error:
             # The header tells a client that nothing was done, so that any request may be repeated.
             return refusal(429, problem_of(error), {"Retry-After": "1"})
-        return await route.answer(Call(request, tenant, secret))
+        return await route.answer(Call(request, tenant))
 
     async def endpoint(request: Request) -> Response:
         began = time.perf_counter()
@@ -97,9 +115,7 @@ def _endpoint(fleet: Fleet, route: Route) -> Callable[[Request], Awaitable[Respo
             response = await answer(request)
         except Exception as error:
             response = refusal(*explain(error))
-        timer = system.request_seconds.labels(route.handler.__name__, response.status_code)
-        timer.observe(time.perf_counter() - began)
-        return response
+        return _Timed(response, route.handler.__name__, began)
 
     return endpoint
 

@@ -3,7 +3,6 @@
 import logging
 import secrets
 
-from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from sandlease import errors
@@ -30,8 +29,6 @@ _STATUSES: dict[type[Exception] | tuple[type[Exception], ...], int] = {
 def explain(error: Exception) -> tuple[int, Problem]:
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]
-    if isinstance(error, ClientDisconnect):
-        error = errors.InvalidArgument("the request broke off before its end")
     if not isinstance(error, errors.SandleaseError | OSError):
         incident = secrets.token_hex(4)
         log.error("incident %s", incident, exc_info=error)

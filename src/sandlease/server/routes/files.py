@@ -7,7 +7,6 @@ from typing import Annotated
 from msgspec import Meta
 
 from sandlease.model.records import FileInfo
-from sandlease.server.bodies import limited
 from sandlease.server.fleet.box import StreamedFiles
 from sandlease.server.routes.routing import Call, Routes
 from sandlease.server.routes.streams import Stream
@@ -54,8 +53,7 @@ async def read_file(call: Call, sandbox: str, query: Place) -> Stream:
 async def write_file(call: Call, sandbox: str, query: Writing) -> None:
     """Creates or replaces the file, and makes its missing parents."""
     files = await _files(call, sandbox, query)
-    chunks = limited(call.request, call.tenant.fleet.policy.max_upload)
-    await files.write_chunks(query.path, chunks, query.mode)
+    await files.write_chunks(query.path, call.uploaded(), query.mode)
 
 
 @routes.on("GET", "/tree", streams=BYTES_OR_EVENTS)
@@ -69,7 +67,7 @@ async def pack_folder(call: Call, sandbox: str, query: Place) -> Stream:
 async def unpack_folder(call: Call, sandbox: str, query: Place) -> None:
     """Extracts a plain tar into a folder, making it if need be."""
     files = await _files(call, sandbox, query)
-    await files.unpack(query.path, limited(call.request, call.tenant.fleet.policy.max_upload))
+    await files.unpack(query.path, call.uploaded())
 
 
 @routes.on("GET", "/info")

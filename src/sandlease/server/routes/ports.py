@@ -11,6 +11,7 @@ from msgspec import Meta
 
 from sandlease.contract import Capability
 from sandlease.errors import InUse
+from sandlease.server.bodies import chunks_of
 from sandlease.server.routes.routing import Call, Routes
 from sandlease.server.routes.streams import Stream, Streaming
 from sandlease.wire import codec
@@ -62,9 +63,8 @@ async def feed_connection(call: Call, sandbox: str, connection: str) -> None:
     tunnel.is_fed = True
     try:
         with _as_reset():
-            async for chunk in call.request.stream():
-                if chunk:
-                    await tunnel.guest.send(chunk)
+            async for chunk in chunks_of(call.request):
+                await tunnel.guest.send(chunk)
             await tunnel.guest.send_eof()
     finally:
         tunnel.input_ended.set()

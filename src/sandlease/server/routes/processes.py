@@ -8,7 +8,6 @@ import anyio
 from sandlease.contract import Output, Process, Terminal
 from sandlease.core.guest import commands
 from sandlease.errors import CommandTimeout, InvalidArgument
-from sandlease.server.bodies import limited
 from sandlease.server.fleet import Box
 from sandlease.server.routes.routing import Call, Routes
 from sandlease.server.routes.streams import Stream, Streaming
@@ -100,7 +99,7 @@ async def write_to_stdin(call: Call, sandbox: str, process: str) -> None:
     if not running.has_stdin:
         raise InvalidArgument('this process has no stdin: start it with "stdin": true')
     async with running.writing, running.box.connection.diagnosed():
-        async for chunk in limited(call.request, call.tenant.fleet.policy.max_upload):
+        async for chunk in call.uploaded():
             await _running.find(call, sandbox, process)
             await running.process.send(chunk)
 

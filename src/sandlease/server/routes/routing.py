@@ -5,7 +5,7 @@ FastAPI would do that for pydantic models, but clients share our types and can't
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, TypeVar, get_origin, get_type_hints
@@ -18,7 +18,7 @@ from starlette.responses import Response
 
 from sandlease.errors import InvalidArgument
 from sandlease.model.query import MAX_PAGE_SIZE, Query, parse_query
-from sandlease.server.bodies import read_whole
+from sandlease.server.bodies import limited, read_whole
 from sandlease.server.fleet import Tenant
 from sandlease.wire import codec
 from sandlease.wire.requests import Body
@@ -32,11 +32,13 @@ class Call:
 
     request: Request
     tenant: Tenant
-    secret: str
 
     @property
     def idempotency_key(self) -> str | None:
         return self.request.headers.get("idempotency-key")
+
+    def uploaded(self) -> AsyncIterator[bytes]:
+        return self.tenant.until_revoked(limited(self.request, self.tenant.fleet.policy.max_upload))
 
 
 class Paging(Body, frozen=True, kw_only=True):
@@ -98,7 +100,7 @@ class Route:
             if "body" in self.types:
                 body = await read_whole(request) or b"{}"
                 arguments["body"] = msgspec.json.decode(body, type=self.types["body"])
-        except (msgspec.DecodeError, UnicodeError) as error:
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise InvalidArgument(
                 f"the request doesn't fit /openapi.json: {error!s:.300}"
             ) from None

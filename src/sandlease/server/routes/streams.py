@@ -32,8 +32,6 @@ class Stream(Response):
         produce: Callable[["Stream"], Awaitable[None]],
         linger: float = 0,
     ) -> None:
-        self.status_code = 200
-        self.background = None
         self._call = call
         self._media_type = media_type
         self._produce = produce
@@ -49,9 +47,9 @@ class Stream(Response):
                 await self._write(b"", last=True)
                 tasks.cancel_scope.cancel()
         except Exception as error:
-            self.status_code, problem = explain(error)
+            status, problem = explain(error)
             if not self._has_begun:
-                await refusal(self.status_code, problem)(scope, receive, send)
+                await refusal(status, problem)(scope, receive, send)
             elif self._media_type == codec.EVENTS:
                 await self.emit(Failed(problem), last=True)
             # Plain bytes have no room for an error. Their missing end tells the reader.
@@ -79,7 +77,7 @@ class Stream(Response):
                 while (await receive())["type"] != "http.disconnect":
                     pass
                 break
-            if self._call.tenant.fleet.tokens.find(self._call.secret) is None:
+            if self._call.tenant.is_revoked:
                 raise CredentialsRejected("the token was revoked")
             if self._has_begun and self._media_type == codec.EVENTS:
                 await self.emit(Heartbeat())

@@ -81,7 +81,7 @@ async def answer(call: Call, box: Box, method: Method) -> Response:
     messages: AsyncIterator[object] = _messages(call, method.takes)
     if method.streams == "in":
         with _deadline(timeout):
-            await method.handler(guest, messages)
+            await method.handler(guest, call.tenant.until_revoked(messages))
         return Response(_frame({}) + _frame({}, _LAST), media_type=_STREAM)
 
     request = await anext(messages, None)
