@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from sandlease import Sandbox
-from sandlease.errors import Unsupported
+from sandlease.errors import ProviderUnavailable, Unsupported
 from sandlease.host.paths import state_home
 from sandlease.testing.guest import reaches, sh
 from sandlease.testing.owner import other_process
@@ -92,6 +92,15 @@ def test_an_image_with_no_listener_is_refused_with_the_way_forward(on_debian):
     with Sandbox.ephemeral(**on_debian, setup="rm /usr/bin/perl /usr/bin/python3") as box:
         with pytest.raises(Unsupported, match="unfiltered_network"):
             box.set_network("public")
+        assert Sandbox.get(box.id).network == "none"
+
+
+def test_a_listener_that_is_killed_as_it_starts_is_no_fault_of_the_image(on_docker):
+    with Sandbox.ephemeral(**on_docker) as box:
+        # The listener's script tries perl first. A container's death ends it in the same way.
+        box.files.write("/bin/perl", "#!/bin/sh\nkill -KILL $PPID\n", mode=0o755)
+        with pytest.raises(ProviderUnavailable, match="killed by signal 9"):
+            box.set_network(["example.com"])
         assert Sandbox.get(box.id).network == "none"
 
 

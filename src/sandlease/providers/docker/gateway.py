@@ -98,7 +98,9 @@ class Gateway:
         with anyio.fail_after(_START_SECONDS):
             event = await listener.receive()
         if isinstance(event, Exit):
-            print(NO_LISTENER)
+            # A signal, as when the container dies, says nothing about the image.
+            killed = f"its listener in the guest was killed by signal {event.code - 128}"
+            print(killed if event.code > 128 else NO_LISTENER)
             return
         gateways.report_ready()
 
