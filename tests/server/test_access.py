@@ -90,6 +90,14 @@ def test_no_route_reaches_another_tokens_things(api, other):
     assert run(api, sandbox, "cat file")["stdout"] == "mine\n"
 
 
+def test_a_cached_setup_serves_only_the_token_that_ran_it(api, other):
+    options = {"setup": "od -N16 -x /dev/urandom >key", "cache_setup": True}
+    first, again, others = (
+        run(client, create(client, **options), "cat key")["stdout"] for client in (api, api, other)
+    )
+    assert first == again != others
+
+
 def test_a_shared_pool_serves_every_token_and_obeys_its_maker(api, other):
     path = "/v1/pools/shared.ci"
     ok(api.put(path, json={"size": 1, "setup": "echo warm >state"}))

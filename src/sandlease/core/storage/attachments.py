@@ -52,7 +52,9 @@ def attached(db: Db, bound: Bound, sandbox_id: str) -> tuple[Ref | None, dict[st
 
 def cached_setup_name(bound: Bound, image_id: str, spec: Spec) -> str:
     """The snapshot that holds this setup's result. The ledger's id salts the secrets in `env`."""
-    relevant = structs.replace(spec, image=None, labels={}, ports=(), restart="never")
+    # On a server this label names the token, and what one token's setup made is its own.
+    owner = {key: text for key, text in spec.labels.items() if key == "sandlease.owner"}
+    relevant = structs.replace(spec, image=None, labels=owner, ports=(), restart="never")
     inputs = (bound.ledger.id, bound.scope, bound.stored, image_id, relevant)
     return f"setup-{hashlib.sha256(msgspec.json.encode(inputs, order='sorted')).hexdigest()[:24]}"
 
