@@ -7,6 +7,7 @@ import os
 import shlex
 import shutil
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import psutil
@@ -15,7 +16,9 @@ import pytest
 from sandlease.errors import ImageRefused, ProviderUnavailable
 from sandlease.images import BuildContext
 from sandlease.model.image import Image
+from tests.support.docker import running_dockerd
 from tests.support.images import BUSYBOX, archive_files, busybox_archive, layer
+from tests.support.machine import running, sleeper
 from tests.support.namespaces import Namespaces
 from tests.support.requirements import require_programs, require_root
 from tests.support.waiting import wait_until
@@ -192,3 +195,18 @@ def test_a_builder_whose_engine_is_down_is_an_outage(store, tmp_path, monkeypatc
     only_builder(monkeypatch, tmp_path / "bin", "docker", command)
     with pytest.raises(ProviderUnavailable, match=r"no installed builder works \(docker: "):
         store.resolve(make_context(tmp_path / "app", {"Dockerfile": "FROM scratch"}))
+
+
+def test_a_build_that_a_stopping_engine_fails_is_an_outage(store, tmp_path, monkeypatch):
+    sleep = sleeper()
+    step = f"trap 'exit 1' TERM; {' '.join(sleep)} & wait"
+    image = make_context(tmp_path / "app", {"Dockerfile": f"FROM {BUSYBOX}\nRUN {step}"})
+    with running_dockerd() as engine, ThreadPoolExecutor() as threads:
+        only_builder(monkeypatch, tmp_path / "bin", "docker", ["docker", "--host", engine.host])
+        building = threads.submit(store.resolve, image)
+        try:
+            wait_until(lambda: running(sleep), "the build step", 120)
+        finally:
+            engine.stop()
+        with pytest.raises(ProviderUnavailable, match="docker stopped working during the build"):
+            building.result()

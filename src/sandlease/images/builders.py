@@ -48,6 +48,9 @@ async def build(context: BuildContext, digest: str, work: Path) -> Path:
             command.insert(2, "--layers")  # The others cache each step unasked.
             save = [builder, "push", tag, f"docker-archive:{archive.name}"]
         if failure := await _run(command, work, stdin=sent):
+            # An engine that is stopping fails a build in the words that it has for a bad step.
+            if problem := await _probe(builder, work):
+                raise ProviderUnavailable(f"{builder} stopped working during the build: {problem}")
             raise ImageRefused(f"`{builder} build` failed:\n{failure}")
         if failure := await _run(save, work):
             raise ProviderUnavailable(f"{builder} built the image but couldn't save it: {failure}")
@@ -57,15 +60,20 @@ async def build(context: BuildContext, digest: str, work: Path) -> Path:
 async def _working_builder(work: Path) -> str:
     failures = []
     for builder in await to_thread.run_sync(installed_builders):
-        failure: str | None = f"no answer in {_PROBE_TIMEOUT} s"
-        with anyio.move_on_after(_PROBE_TIMEOUT):
-            failure = await _run([builder, _PROBES[builder]], work)
-        if failure is None:
+        if not (problem := await _probe(builder, work)):
             return builder
-        failures.append(f"{builder}: {failure.splitlines()[-1]}")
+        failures.append(f"{builder}: {problem}")
     if not failures:
         raise ImageRefused(NO_BUILDER)
     raise ProviderUnavailable(f"no installed builder works ({'; '.join(failures)})")
+
+
+async def _probe(builder: str, work: Path) -> str | None:
+    """Say why the builder can't work now."""
+    with anyio.move_on_after(_PROBE_TIMEOUT):
+        failure = await _run([builder, _PROBES[builder]], work)
+        return failure and failure.splitlines()[-1]
+    return f"no answer in {_PROBE_TIMEOUT} s"
 
 
 async def _run(command: list[str], work: Path, stdin: Path | None = None) -> str | None:
