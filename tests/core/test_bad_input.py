@@ -47,6 +47,8 @@ from tests.support.requirements import require_programs
         ({"mounts": ["/no/such/folder:/in"]}, "doesn't exist"),
         ({"drives": ["data/../other:/in"]}, "must stay inside"),
         ({"image": "./no-such-folder"}, "doesn't exist"),
+        ({"image": "caf\udce9"}, "isn't valid UTF-8"),
+        ({"drives": ["caf\udce9:/in"]}, "isn't valid UTF-8"),
         ({"image": "app", "snapshot": "base"}, "not both"),
         ({"isolation": "strong"}, "one of 'process', 'gvisor', 'vm'"),
         ({"persistent": True, "owner": 1}, "not both"),

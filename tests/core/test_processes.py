@@ -1,11 +1,12 @@
 """What the core adds to a provider's processes: buffers, readiness and ports."""
 
+import os
 import socket
 import urllib.request
 
 import pytest
 
-from sandlease import CommandTimeout, InUse, NotReady, Sandbox, StillRunning
+from sandlease import CommandTimeout, InUse, InvalidArgument, NotReady, Sandbox, StillRunning
 from tests.support.machine import Program, kill_wardens, running, sleeper
 from tests.support.waiting import wait_until
 
@@ -104,6 +105,14 @@ def test_a_host_port_that_is_taken_fails_the_create(home):
     for _ in range(2):
         with Sandbox.ephemeral(ports=ports) as box:
             assert f"{box.ports[8000].host}:8000" == ports[0]
+
+
+def test_a_download_doesnt_replace_a_pipe(box, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    box.files.write("file", "text")
+    with pytest.raises(InvalidArgument, match="name a regular file"):
+        box.files.download("file", tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
 
 
 def test_a_download_never_writes_through_a_link(box, tmp_path):

@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
+import msgspec
+
 from sandlease.errors import InvalidArgument
 from sandlease.model.attachments import (
     guest_path,
@@ -35,6 +37,10 @@ def parse_spec(options: Mapping[str, Any]) -> Spec:
     spec = Spec(
         **{key: _PARSERS[key](value) for key, value in options.items() if value is not None}
     )
+    try:
+        msgspec.json.encode((spec.image, spec.mounts, spec.drives))
+    except UnicodeEncodeError as error:
+        raise InvalidArgument(f"{error.object!r:.200} isn't valid UTF-8: rename it") from None
     if spec.image and spec.snapshot:
         raise InvalidArgument("pass image or snapshot, not both: a snapshot has its own image")
     if spec.cache_setup and (spec.mounts or spec.drives):

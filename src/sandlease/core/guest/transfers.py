@@ -104,6 +104,8 @@ async def download(files: Files, source: str, target: Path) -> None:
 @contextlib.asynccontextmanager
 async def replacing(target: Path) -> AsyncIterator[Path]:
     """A path to write, which becomes the target only once it is whole."""
+    if await to_thread.run_sync(_is_special, target):
+        raise InvalidArgument(f"{target} is a device, pipe or socket: name a regular file")
     await anyio.Path(target.parent).mkdir(parents=True, exist_ok=True)
     partial = anyio.Path(target.parent, f".sandlease-{secrets.token_hex(6)}")
     try:
@@ -112,6 +114,13 @@ async def replacing(target: Path) -> AsyncIterator[Path]:
     finally:
         with anyio.CancelScope(shield=True):
             await partial.unlink(missing_ok=True)
+
+
+def _is_special(path: Path) -> bool:
+    """Root could rename a file over /dev/null, or over the link that /dev/stdout is."""
+    if path.is_symlink():
+        return path.parent.resolve() == Path("/dev")
+    return path.exists() and not (path.is_file() or path.is_dir())
 
 
 class _Outlet(io.RawIOBase):
