@@ -100,11 +100,14 @@ def check(box, result):
 
 with sandlease.Sandbox.ephemeral() as box:
     check(box, box.run(FILL))
-    for attempt in (lambda: box.files.write("more", bytes(1 << 20)), sandlease.Sandbox.create):
+    for attempt, cause in (
+        (lambda: box.files.write("more", bytes(1 << 20)), "No space left"),
+        (sandlease.Sandbox.create, "the state home is full"),
+    ):
         try:
             attempt()
         except (OSError, sandlease.NoProviderAvailable) as error:
-            assert "No space left" in str(error) or "is full" in str(error), error
+            assert cause in str(error), error
         else:
             raise AssertionError("it worked on a full disk")
 

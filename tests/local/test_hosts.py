@@ -77,6 +77,14 @@ def test_with_user_namespaces_off():
     assert "sysctl user.max_user_namespaces" in refusal
 
 
+def test_with_no_namespace_left():
+    script = 'echo 0 >/proc/sys/user/max_net_namespaces && exec setpriv --inh-caps=-all "$@"'
+    within = ["unshare", "--map-current-user", "--keep-caps", "sh", "-c", script, "sh"]
+    with ordinary_user() as user:
+        _, refusal = report(user.run, *within)
+    assert "a limit in /proc/sys/user is reached" in refusal
+
+
 def test_in_a_container_that_masks_proc(home, monkeypatch):
     require_root()
     require_programs("unshare")

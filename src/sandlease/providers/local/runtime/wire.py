@@ -7,6 +7,7 @@ Each request has a connection of its own. A reply with an "error" names a class 
 from __future__ import annotations
 
 import array
+import errno
 import json
 import os
 import select
@@ -44,6 +45,11 @@ def failure(error: Exception) -> Message:
     text = repr(error)
     if isinstance(error, OSError):
         text = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        # The kernel has one error for both.
+        if error.errno == errno.ENOSPC and str(error.filename).startswith("creating "):
+            text = f"{error.filename}: a limit in /proc/sys/user is reached. Raise it with sysctl"
+        elif error.errno in (errno.ENOSPC, errno.EDQUOT):
+            text = "the disk that holds the state home is full: free some space"
     return {"error": "ProviderUnavailable", "message": text}
 
 

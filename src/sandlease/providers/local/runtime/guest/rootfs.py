@@ -143,6 +143,6 @@ def make_workdir(path: str, user: User) -> None:
             os.chown(path, user.uid, user.gid)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise OSError("the disk that holds the state home is full: free some space") from None
+            raise
         message = f"the workdir {path} can't be made: {error.strerror}"
         raise wire.Refusal("InvalidArgument", message) from None
