@@ -96,11 +96,13 @@ def _dial(path: Path) -> socket.socket:
 def _spawn(home: Path, orders: Orders) -> None:
     # It starts in our folder, so it reads relative entries here and in settings as we do.
     search_path = os.pathsep.join(str(entry) or "." for entry in sys.path)
+    # Its threads come and go, and glibc would keep each one's freed memory in an arena of its own.
+    ours = {"SANDLEASE_HOME": str(home), "PYTHONPATH": search_path, "MALLOC_ARENA_MAX": "1"}
     with warden_file(home, orders.profile, "log").open("ab") as log:
         # Its first act is to fork and let this child exit.
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", "sandlease.warden"],
-            env=os.environ | {"SANDLEASE_HOME": str(home), "PYTHONPATH": search_path},
+            env=os.environ | ours,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=log,
