@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import termios
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +28,11 @@ def sandlease(*arguments, code=0, **options):
 
 def as_json(*arguments, **options):
     return json.loads(sandlease(*arguments, "--json", **options).stdout)
+
+
+def catches(process, number):
+    caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text())
+    return int(caught[1], 16) >> (number - 1) & 1
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +69,9 @@ def test_streams_flags_and_the_exit_code(tmp_path):
         (["run", "--setup-file", "missing.sh", "true"], 125, "missing.sh"),
         (["run", "--setup", "exit 3", "true"], 125, "setup exited with 3"),
         (["exec", "nobody", "true"], 125, "no sandbox has the name"),
+        (["run", "--pool", "", "true"], 125, "no valid name"),
+        (["shell", ""], 125, "no sandbox has the name"),
+        (["cp", "", "nobody:/tmp"], 125, "a path is empty"),
         (["run", "/etc/passwd"], 126, "/etc/passwd"),
         (["run", "no-such-program"], 127, "no-such-program"),
     ],
@@ -84,6 +93,22 @@ def test_a_reader_that_leaves_ends_the_run_quietly(home):
         assert (cli.wait(), cli.stderr.read(), sandbox_folders(home)) == (141, b"", [])
 
 
+def test_a_reader_that_has_left_gives_141_and_is_no_failure_to_keep(dev):
+    run = ["run", "--json", "-l", "unread=yes", "--keep-on-failure", "1m", "true"]
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        for arguments in (["ls"], ["cp", f"{dev}:/etc/passwd", "-"], run):
+            done = subprocess.run([*CLI, *arguments], stdout=pipe, stderr=subprocess.PIPE)
+            assert (done.returncode, done.stderr) == (141, b""), arguments
+    assert as_json("ls", "-l", "unread=yes") == []
+
+
+def test_closed_streams_count_as_empty():
+    command = [*CLI, "run", "-i", "--timeout", "30", "sh", "-c", "cat; echo a; echo b >&2; exit 7"]
+    assert subprocess.run(["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *command]).returncode == 7
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_goes_to_the_command(number):
     script = "trap 'echo caught; exit 3' INT TERM; echo ready; sleep 60 & wait"
@@ -95,6 +120,33 @@ def test_a_signal_goes_to_the_command(number):
         assert cli.stdout.readline() == b"ready\n"
         cli.send_signal(number)
         assert (cli.stdout.read(), cli.wait()) == (b"caught\n", 3)
+
+
+def test_a_signal_goes_to_a_command_whose_output_is_collected(dev):
+    marker = sleeper()
+    script = f"trap 'cat; exit 3' TERM; {' '.join(marker)} & wait"
+    command = [*CLI, "exec", "-i", "--json", "--timeout", "90", dev, "sh", "-c", script]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as cli:
+        cli.stdin.write(b"caught")
+        cli.stdin.close()
+        wait_until(lambda: running(marker) and catches(cli, signal.SIGTERM), "the command's start")
+        cli.terminate()
+        assert cli.wait() == 3
+        assert json.load(cli.stdout)["stdout"] == "caught"
+
+
+def test_ctrl_c_ends_a_copy_that_waits_for_stdin(dev):
+    with subprocess.Popen(
+        [*CLI, "cp", "-", f"{dev}:/tmp/slow"],
+        stdin=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as cli:
+        sandlease(
+            "exec", "--timeout", 60, dev, "sh", "-c", "until [ -e /tmp/slow ]; do sleep 0.1; done"
+        )
+        cli.send_signal(signal.SIGINT)
+        assert (cli.wait(), cli.stderr.read().strip()) == (130, b"")
 
 
 def test_shell_has_a_terminal_of_our_size_and_restores_ours(dev):
@@ -126,6 +178,9 @@ def test_cp_follows_the_habits_of_cp(dev, tmp_path):
     sandlease("cp", f"{dev}:/tmp/tree/.", tmp_path)
     assert [(tmp_path / name).read_text() for name in ("file", "piped")] == ["text", "piped"]
     assert sandlease("cp", f"{dev}:/tmp/tree/file", "-").stdout == "text"
+    # Not /dev/stdout, which a wrong copy would replace for the whole machine.
+    assert sandlease("cp", f"{dev}:/tmp/tree/file", "/dev/fd/1").stdout == "text"
+    assert "user must be" in sandlease("cp", "-u", "", "-", f"{dev}:/tmp/x", code=125).stderr
     assert "/missing" in sandlease("cp", f"{dev}:/missing", tmp_path, code=125).stderr
 
 

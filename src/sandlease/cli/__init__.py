@@ -11,6 +11,7 @@ import click
 from sandlease.errors import SandleaseError
 
 OUR_FAILURE = 125
+_READER_LEFT = 141
 
 _COMMANDS = {
     "run": "running:run",
@@ -44,6 +45,16 @@ class _LazyGroup(click.Group):
         command: click.Command = pkgutil.resolve_name(f"{__name__}.{_COMMANDS[cmd_name]}")
         return command
 
+    def invoke(self, ctx: click.Context) -> None:
+        """Left to itself, click would answer a broken pipe with 1."""
+        try:
+            super().invoke(ctx)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            for descriptor in (1, 2):  # or Python would complain as it flushes them on its way out
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            ctx.exit(_READER_LEFT)
+
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="sandlease")
@@ -56,18 +67,16 @@ def main() -> None:
     # Collecting during the imports, and again on the way out, would be a tenth of a short run.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed, so that a file of ours would get its descriptor
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
     try:
         code = cli.main(prog_name="sandlease", standalone_mode=False)
-        sys.stdout.flush()
     except click.ClickException as error:
         error.show()
         code = OUR_FAILURE
     except (click.Abort, KeyboardInterrupt):
         code = 130
-    except BrokenPipeError:
-        # Or Python would complain as it flushes stdout on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        code = 141
     except (SandleaseError, OSError) as error:
         complain(error)
         code = OUR_FAILURE

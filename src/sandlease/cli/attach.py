@@ -12,8 +12,6 @@ import tty
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import click
-
 import sandlease
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -21,8 +19,14 @@ _INTERRUPTS_TO_KILL = 3
 
 
 def attach(
-    box: sandlease.Sandbox, argv: Sequence[str], interactive: bool, terminal: bool, **options: Any
+    box: sandlease.Sandbox,
+    argv: Sequence[str],
+    interactive: bool,
+    terminal: bool,
+    collect: bool,
+    **options: Any,
 ) -> sandlease.Result:
+    """With `collect`, the output stays in the result."""
     if terminal and "TERM" in os.environ:
         options["env"] = {"TERM": os.environ["TERM"]} | options.get("env", {})
     with (
@@ -33,11 +37,9 @@ def attach(
         if interactive:
             # A daemon, since stdin may stay open long after the command has ended.
             threading.Thread(target=_pass_stdin, args=(process,), daemon=True).start()
-        try:
+        if not collect:
             for output in process.output():
                 _write(1 if output.stream == "stdout" else 2, output.data)
-        except BrokenPipeError:
-            raise click.exceptions.Exit(128 + signal.SIGPIPE) from None
         return process.wait()
 
 

@@ -4,7 +4,6 @@ import contextlib
 import os
 import posixpath
 import re
-import sys
 
 import click
 
@@ -21,6 +20,8 @@ def cp(source: str, target: str, user: str | None) -> None:
     One side is SANDBOX:PATH, and the other may be - for one file on stdin or stdout. As with cp, a
     target folder that exists gets the source inside it, and SOURCE/. copies only the contents.
     """
+    if not (source and target):
+        raise click.UsageError("a path is empty: for this folder, write .")
     (from_box, source), (to_box, target) = _split(source), _split(target)
     if bool(from_box) == bool(to_box):
         raise click.UsageError("exactly one side must have the form SANDBOX:PATH")
@@ -28,11 +29,14 @@ def cp(source: str, target: str, user: str | None) -> None:
     name = "." if name == ".." else name
 
     with sandlease.Sandbox.connect(from_box or to_box) as box:
-        files = box.files.as_user(user) if user else box.files
+        files = box.files if user is None else box.files.as_user(user)
         if to_box and source == "-":
-            files.write(target, sys.stdin.buffer)
-        elif from_box and target == "-":
-            sys.stdout.buffer.writelines(files.stream(source))
+            # Unbuffered: Python aborts if it exits while a thread waits in a buffered read.
+            with open(0, "rb", buffering=0, closefd=False) as stdin:
+                files.write(target, stdin)
+        elif from_box and (target == "-" or _is_device(target)):
+            with click.open_file(target, "ab") as stream:
+                stream.writelines(files.stream(source))
         elif to_box:
             is_folder = target.endswith("/")
             with contextlib.suppress(FileNotFoundError):
@@ -41,6 +45,12 @@ def cp(source: str, target: str, user: str | None) -> None:
         else:
             is_folder = target.endswith("/") or os.path.isdir(target)
             files.download(source, os.path.join(target, name) if is_folder else target)
+
+
+def _is_device(path: str) -> bool:
+    """Such as /dev/null or /dev/stdout, which a download would replace."""
+    in_dev = os.path.dirname(os.path.abspath(path)) in ("/dev", "/dev/fd")
+    return in_dev and not os.path.isdir(path)
 
 
 def _split(argument: str) -> tuple[str, str]:

@@ -61,7 +61,7 @@ def run(
         _explain(spec, pool, as_json)
     if not command:
         raise click.UsageError("name a command, as in: sandlease run -- python3 -V")
-    if pool:
+    if pool is not None:
         options |= {"cwd": spec.pop("workdir", None), "user": spec.pop("user", None)}
         if fixed := spec.keys() - {"provider", "env", "labels"}:
             raise click.UsageError(f"the pool sets {fixed.pop()}: use `sandlease pool apply`")
@@ -69,19 +69,19 @@ def run(
     else:
         block = sandlease.Sandbox.ephemeral(**spec, **lease)
 
-    code = 0
+    code, reader_left = 0, None
     try:
         with progress_bars(), block as box:
             announce_ports(box)
             try:
                 if code := _execute(box, command, interactive, tty, as_json, **options):
                     raise _CommandFailed
-            except click.exceptions.Exit as stop:  # our reader left, which is no failure to keep
-                code = stop.exit_code
+            except BrokenPipeError as error:  # which is no failure to keep the sandbox for
+                reader_left = error
     except _CommandFailed as failed:
         for note in getattr(failed, "__notes__", []):
             complain(note)
-    sys.exit(code)
+    raise reader_left or SystemExit(code)
 
 
 @click.command("exec", context_settings=_OPTIONS_FIRST)
@@ -120,7 +120,7 @@ def exec_(
 @click.argument("sandbox", required=False, shell_complete=complete_sandbox)
 def shell(sandbox: str | None, workdir: str | None, **options: Any) -> None:
     """Open a shell in a sandbox, or in a new one that ends with it."""
-    block = sandlease.Sandbox.connect(sandbox) if sandbox else sandlease.Sandbox.ephemeral()
+    block = sandlease.Sandbox.ephemeral() if sandbox is None else sandlease.Sandbox.connect(sandbox)
     with progress_bars(), block as box:
         code = _execute(box, _BEST_SHELL, True, os.isatty(0), False, cwd=workdir, **options)
     sys.exit(code)
@@ -137,11 +137,7 @@ def _execute(
     if as_json and tty:
         raise click.UsageError("--json collects the output, so it can't have a terminal")
     try:
-        if as_json:
-            stdin = open(0, "rb", 0, closefd=False) if interactive else None  # noqa: SIM115
-            result = box.run(list(command), input=stdin, **options)
-        else:
-            result = attach(box, command, interactive, tty, **options)
+        result = attach(box, command, interactive, tty, collect=as_json, **options)
         code = result.exit_code
     except sandlease.CommandTimeout as error:
         complain(error)
@@ -159,7 +155,7 @@ def _explain(spec: dict[str, Any], pool: str | None, as_json: bool) -> NoReturn:
     from sandlease.api.runtime import wait
     from sandlease.core.diagnosis import dry_run
 
-    if pool:
+    if pool is not None:
         raise click.UsageError(f"--dry-run asks providers: see `sandlease pool inspect {pool}`")
     verdicts = wait(dry_run(*wait(resolve(spec))))
     if as_json:
