@@ -1,13 +1,16 @@
 """Layers, and answers of a registry, that the image store once took badly."""
 
+import os
 import tarfile
 
 import pytest
 
 from fuzz.targets.registry import ask_for_manifest
 from sandlease.errors import ImageRefused, ProviderUnavailable
+from sandlease.images import IdMap
 from sandlease.images.layers import index_layer, read_index
 from sandlease.images.limits import Budget
+from sandlease.images.overlay import write_layer
 from sandlease.images.reference import parse_reference
 from sandlease.images.registry import Repository
 from tests.support.images import digest, entry, layer
@@ -45,3 +48,12 @@ def test_only_a_link_keeps_a_target(tmp_path):
     (tmp_path / "tar").write_bytes(tar)
     index_layer(tmp_path, digest(tar), Budget(0), lambda: None)
     assert [each.link for each in read_index(tmp_path).entries] == [b""]
+
+
+def test_an_exported_link_of_many_digits_loads_again(tmp_path):
+    (tmp_path / "upper").mkdir()
+    (tmp_path / "upper/link").symlink_to("3" * 600)
+    ids = IdMap(((0, os.getuid(), 1),), ((0, os.getgid(), 1),))
+    write_layer(tmp_path / "upper", tmp_path / "tar", ids)
+    index_layer(tmp_path, digest((tmp_path / "tar").read_bytes()), Budget(0), lambda: None)
+    assert [each.link for each in read_index(tmp_path).entries] == [b"3" * 600]

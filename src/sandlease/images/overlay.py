@@ -58,7 +58,7 @@ def _set_metadata(path: bytes, entry: Entry, ids: IdMap) -> None:
 def write_layer(upper: Path, destination: Path, ids: IdMap) -> None:
     """Pack an overlay's upper folder, which nothing may be writing to."""
     first_names: dict[int, str] = {}
-    with tarfile.open(destination, "x") as tar, contextlib.chdir(upper):
+    with tarfile.open(destination, "x", format=tarfile.GNU_FORMAT) as tar, contextlib.chdir(upper):
         for path, status in _walk():
             parent, name = os.path.split(path)
             if name.startswith(WHITEOUT.decode()):
