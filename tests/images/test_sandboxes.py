@@ -63,6 +63,21 @@ def test_the_image_then_the_create_then_the_command_decide(tmp_path):
         assert seen == ["root", "/etc", "image=1", "create", "run"]
 
 
+def test_run_and_etc_keep_the_images_owners_and_modes(tmp_path):
+    require_root()
+    layers = on_busybox(
+        {"run": folder(), "etc": folder(0o775)}, {"run": folder(0o750, uid=1000, gid=1000)}, {}
+    )
+    image = write_archive(tmp_path / "a.tar", layers, User="app")
+    look = "touch /run/app.pid && stat -c '%U %a' /run /etc && cat /etc/hostname"
+    expected = ["app", "750", "root", "775", "sandbox"]
+    with Sandbox.ephemeral(image=image) as box:
+        assert output(box, look) == expected
+        (copy,) = box.fork()
+        with copy:
+            assert output(copy, look) == expected
+
+
 def test_a_one_binary_image_runs_argv_and_names_the_missing_shell():
     with Sandbox.ephemeral(image=one_binary_archive()) as box:
         box.files.write("/note", "hi")
@@ -144,9 +159,10 @@ def test_an_ordinary_user_pulls_runs_and_prunes(registry, subordinate_ids):
         "locked/mine": file("readable", 0o400, uid=1000, gid=1000),
         "locked/link": hard_link("locked/mine"),
         "locked/far": file(uid=4_000_000),
+        "run": folder(0o500, uid=1000, gid=1000),
     }
     name = registry.push(archive_files(on_busybox(*WHITEOUTS, owned)), "app:rootless")
-    inspect = "cd /locked; stat -c '%u:%h' mine far; cat link"
+    inspect = "cd /locked; stat -c '%u:%h' mine far; stat -c %u:%a /run; cat link"
     with ordinary_user(subordinate_ids) as user:
         home = {"SANDLEASE_HOME": user.home / "state"}
         done = user.run(
@@ -155,7 +171,7 @@ def test_an_ordinary_user_pulls_runs_and_prunes(registry, subordinate_ids):
         assert done.returncode == 0, done.stderr
         visible, owners = json.loads(done.stdout)
         assert sorted(visible) == ONLY_THE_NEW_FILE
-        expected = ["1000:2", "65534:1"] if subordinate_ids else ["0:2", "0:1"]
+        expected = ["1000:2", "65534:1", "1000:500"] if subordinate_ids else ["0:2", "0:1", "0:500"]
         assert owners == [*expected, "readable"]
 
         done = user.run(sys.executable, "-m", "sandlease", "image", "prune", "--all", env=home)

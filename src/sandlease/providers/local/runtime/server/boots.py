@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import stat
 
 from .. import layout, wire
 from . import cgroups, inits, mounts, snapshots, trees
@@ -110,6 +111,8 @@ class Boot:
                 cgroups.remove(record["cgroups"])
         else:
             os.mkdir(layout.FILES, dir_fd=self.folder)
+            if self.plan["image_layers"] and not self.plan["snapshot"]:
+                _keep_image_folders(self.plan["image_layers"], f"{self.path}/{layout.FILES}", ids)
         os.mkdir(layout.WORK, dir_fd=self.folder)
         if ids.root:
             for name in (".", layout.WORK, *([] if again else [layout.FILES])):
@@ -117,6 +120,20 @@ class Boot:
         if record:
             return list(record["layers"])
         return snapshots.layers_of(self.plan["snapshot"]) if self.plan["snapshot"] else []
+
+
+def _keep_image_folders(layers: list[str], upper: str, ids: Ids) -> None:
+    """A folder has the owner and mode of its topmost layer, and the skeleton has these two."""
+    for name in ("etc", "run"):
+        paths = (f"{layer}/{name}" for layer in layers)
+        if not (path := next(filter(os.path.lexists, paths), None)):
+            continue
+        status = os.lstat(path)
+        mode, owner = stat.S_IMODE(status.st_mode), (status.st_uid, status.st_gid)
+        if stat.S_ISDIR(status.st_mode) and (mode, owner) != (0o755, (ids.base, ids.base)):
+            os.mkdir(f"{upper}/{name}")
+            os.chown(f"{upper}/{name}", *owner)
+            os.chmod(f"{upper}/{name}", mode)
 
 
 def _listen(folder: int) -> socket.socket:
