@@ -18,7 +18,7 @@ from sandlease.images import BuildContext
 from sandlease.model.image import Image
 from tests.support.docker import running_dockerd
 from tests.support.images import BUSYBOX, archive_files, busybox_archive, layer
-from tests.support.machine import running, sleeper
+from tests.support.machine import Program, running, sleeper
 from tests.support.namespaces import Namespaces
 from tests.support.requirements import require_programs, require_root
 from tests.support.waiting import wait_until
@@ -174,6 +174,22 @@ def test_cancelling_stops_the_build(store, dockerd, tmp_path, monkeypatch):
 
     anyio.run(cancel_midway)
     wait_until(lambda: step_runs() is False, "the end of the build step")
+    assert store.files() == {}
+
+
+def test_a_killed_owners_build_stops_and_a_prune_clears_its_files(
+    store, dockerd, tmp_path, monkeypatch
+):
+    only_builder(monkeypatch, tmp_path / "bin", "docker", ["docker", "--host", dockerd.host])
+    sleep, before = sleeper(), dockerd.containers()
+    make_context(tmp_path / "app", {"Dockerfile": f"FROM {BUSYBOX}\nRUN {' '.join(sleep)}"})
+    with Program("Sandbox.create(image=sys.argv[1], provider='local')", tmp_path / "app") as owner:
+        wait_until(lambda: running(sleep), "the build step", 120)
+        owner.kill()
+        wait_until(lambda: not running(sleep), "the end of the build step")
+    wait_until(lambda: dockerd.containers() <= before, "the removal of the step's container")
+    with Program("from sandlease.cli import main; main()", "image", "prune") as prune:
+        assert prune.wait() == 0
     assert store.files() == {}
 
 

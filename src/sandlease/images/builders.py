@@ -3,8 +3,9 @@
 import contextlib
 import os
 import shutil
+from collections.abc import AsyncIterator
 from pathlib import Path
-from subprocess import STDOUT
+from subprocess import DEVNULL, STDOUT
 
 import anyio
 from anyio import to_thread
@@ -88,11 +89,12 @@ async def _run(command: list[str], work: Path, stdin: Path | None = None) -> str
         )
         async with process:
             try:
-                if await process.wait() == 0:
-                    return None
+                async with _stopped_if_we_die(process.pid):
+                    if await process.wait() == 0:
+                        return None
             finally:
                 if process.returncode is None:
-                    # Killed at once, Podman and Buildah would leave their build container behind.
+                    # Killed at once, Buildah would leave its build container behind.
                     with contextlib.suppress(ProcessLookupError):
                         process.terminate()
                     with anyio.move_on_after(_STOP_TIMEOUT, shield=True):
@@ -100,3 +102,17 @@ async def _run(command: list[str], work: Path, stdin: Path | None = None) -> str
         await output.seek(max(0, await output.seek(0, os.SEEK_END) - _SHOWN_OUTPUT_BYTES))
         text = (await output.read()).decode(errors="replace").strip()
         return text or f"exit status {process.returncode}"
+
+
+@contextlib.asynccontextmanager
+async def _stopped_if_we_die(pid: int) -> AsyncIterator[None]:
+    """A shell waits on a pipe from this process, which closes however the process ends."""
+    command = ["/bin/sh", "-c", f"read -r _ || kill {pid}"]
+    watcher = await anyio.open_process(command, stdout=DEVNULL, stderr=DEVNULL)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            watcher.kill()
+        with anyio.CancelScope(shield=True):
+            await watcher.aclose()

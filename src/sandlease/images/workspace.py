@@ -20,10 +20,12 @@ from sandlease.images.idmap import IdMap
 async def workspace(cache: Cache) -> AsyncIterator[Path]:
     """An empty folder. It goes afterwards, along with each `scratch_beside` that names it."""
     await to_thread.run_sync(cache.create)
-    for abandoned in await to_thread.run_sync(listing, cache.work):
-        async with locked(cache.locks / abandoned.name, wait=False) as held:
+    # A killed process also leaves the files of its other locks, which go when they are released.
+    found = await to_thread.run_sync(lambda: listing(cache.work) + listing(cache.locks))
+    for name in {path.name for path in found}:
+        async with locked(cache.locks / name, wait=False) as held:
             if held:
-                await _discard(cache, abandoned)
+                await _discard(cache, cache.work / name)
 
     work = cache.work / os.urandom(8).hex()
     async with locked(cache.locks / work.name):
