@@ -7,7 +7,8 @@ import pytest
 from blockbuster import blockbuster_ctx
 
 from sandlease import AsyncDrive, AsyncPool, AsyncSandbox, AsyncSnapshot, SetupFailed
-from tests.support.machine import Program
+from tests.support.machine import Program, sandbox_folders
+from tests.support.waiting import wait_until
 
 
 @pytest.mark.anyio
@@ -60,6 +61,54 @@ def test_importing_starts_nothing_and_using_installs_no_handler(tmp_path):
     """
     with Program(source, tmp_path, SANDLEASE_HOME=str(tmp_path / "home")) as host:
         assert [host.line(), host.line(), host.wait()] == ["1 [] []", "True -1", 0]
+
+
+CLEANS_UP_IN_DEL = """
+    sys.unraisablehook = lambda event: print(event.exc_value)
+
+    class Environment:
+        def __init__(self):
+            self.box = Sandbox.create()
+
+        def __del__(self):
+            self.box.destroy()
+"""
+
+
+def test_a_finalizer_doesnt_hang_the_exit(home):
+    source = """
+    sys.unraisablehook = sys.__unraisablehook__
+    os.dup2(1, 2)
+    kept = Environment()
+    if os.fork():
+        os.wait()
+    """
+    with Program(CLEANS_UP_IN_DEL + source) as host:
+        assert host.communicate(timeout=60)[0].count("InvalidArgument: Python is exiting") == 2
+    wait_until(lambda: not sandbox_folders(home), "the sandbox's end")
+
+
+@pytest.mark.parametrize("thread", ["sandlease", "sandlease-ledger"])
+def test_a_finalizer_that_runs_on_one_of_our_threads_doesnt_deadlock(home, thread):
+    source = """
+    import gc, threading
+
+    def drop_it_there(phase, info):
+        if threading.current_thread().name == sys.argv[1]:
+            kept.clear()
+
+    kept = [Environment()]
+    gc.callbacks.append(drop_it_there)
+    gc.set_threshold(1)
+    while kept:
+        list(Sandbox.list())
+    gc.set_threshold(700)
+    while list(Sandbox.list()):
+        time.sleep(0.02)
+    """
+    with Program(CLEANS_UP_IN_DEL + source, thread) as host:
+        assert "goes on in the background" in host.communicate(timeout=60)[0]
+    assert sandbox_folders(home) == []
 
 
 def test_every_public_name_resolves_and_each_async_class_has_its_twin():

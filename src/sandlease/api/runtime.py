@@ -19,6 +19,9 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import anyio
 from anyio.lowlevel import current_token
 
+from sandlease.errors import InvalidArgument
+from sandlease.host.worker import OwnThread
+
 P = ParamSpec("P")
 T = TypeVar("T")
 U = TypeVar("U")
@@ -78,12 +81,15 @@ def wait(work: Awaitable[T]) -> T:
     call = _Call(work, finished.release)
     try:
         call.start()
-        finished.acquire()
+        # Only a call that is slow pays for the question.
+        done = finished.acquire(timeout=0.05) or (_may_block() and finished.acquire())
     except BaseException:
         cleaned_up = threading.Event()
         call.abandon(cleaned_up.set)
         cleaned_up.wait()
         raise
+    if not done:
+        raise _in_a_finalizer()
     return call.result()
 
 
@@ -160,6 +166,20 @@ class _Call(Generic[T]):
         on_cleaned_up()
 
 
+def _may_block() -> bool:
+    """The collector runs the host's finalizers on our threads too, and after they have stopped."""
+    return not (sys.is_finalizing() or isinstance(threading.current_thread(), OwnThread))
+
+
+def _in_a_finalizer() -> InvalidArgument:
+    problem = (
+        "Python is exiting, so this call can't run"
+        if sys.is_finalizing()
+        else "this call can't be waited for here, and goes on in the background"
+    )
+    return InvalidArgument(f"{problem}: use a `with` block in place of a finalizer such as __del__")
+
+
 def _spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     # We run in a copy of the caller's context, which may tell anyio that this is trio.
     if sniffio := sys.modules.get("sniffio"):
@@ -173,13 +193,15 @@ def _spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
 def _loop() -> asyncio.AbstractEventLoop:
     if loop := _loops.get(os.getpid()):
         return loop
+    if sys.is_finalizing():  # starting a thread would hang
+        raise _in_a_finalizer()
     new = asyncio.SelectorEventLoop()
     loop = _loops.setdefault(os.getpid(), new)
     if loop is new:
         new.set_exception_handler(_log_quietly)
         # anyio keeps its worker threads for as long as the loop's root task lives.
         forever = (anyio.sleep_forever(),)
-        threading.Thread(None, new.run_until_complete, "sandlease", forever, daemon=True).start()
+        OwnThread(None, new.run_until_complete, "sandlease", forever, daemon=True).start()
     else:
         new.close()
     return loop

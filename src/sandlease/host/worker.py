@@ -17,12 +17,16 @@ from anyio.lowlevel import checkpoint_if_cancelled
 T = TypeVar("T")
 
 
+class OwnThread(threading.Thread):
+    """One that every call needs, and that so must never wait for a call."""
+
+
 class Worker:
     def __init__(self, name: str, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._jobs = queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]]]()
         self._unfinished = 0
-        threading.Thread(target=self._serve, name=f"sandlease-{name}", daemon=True).start()
+        OwnThread(target=self._serve, name=f"sandlease-{name}", daemon=True).start()
 
     async def run_in_turn(self, work: Callable[[], T]) -> T:
         """A cancellation arrives before the work or after its result, never between."""
