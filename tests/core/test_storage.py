@@ -1,5 +1,8 @@
 """The lifetimes of snapshots, forks, the setup cache and drives."""
 
+import asyncio
+import contextlib
+import sqlite3
 import subprocess
 import sys
 
@@ -7,6 +10,7 @@ import pytest
 
 from sandlease import (
     AccessDenied,
+    AsyncSandbox,
     Drive,
     DriveNotFound,
     DriveRule,
@@ -58,6 +62,23 @@ def test_forks_share_a_past_and_their_hidden_snapshot_goes_with_the_last(home):
     assert list(Snapshot.list()) == []
     for fork in forks:
         fork.destroy()
+    wait_until(lambda: not stored(home), "the hidden snapshot's end")
+
+
+@pytest.mark.anyio
+async def test_a_fork_that_is_cancelled_as_its_snapshot_is_recorded_leaves_nothing(home):
+    async with AsyncSandbox.ephemeral() as source:
+        forking = asyncio.create_task(source.fork(1000))
+        with contextlib.closing(sqlite3.connect(home / "ledger.db", timeout=60)) as ledger:
+            # Once the snapshot has been asked for, our lock holds up the record of its arrival.
+            while not ledger.execute("BEGIN IMMEDIATE").execute("SELECT * FROM storage").fetchall():
+                ledger.rollback()
+                await asyncio.sleep(0.001)
+            await asyncio.sleep(0.3)
+            forking.cancel()
+            await asyncio.sleep(0.05)
+        with pytest.raises(asyncio.CancelledError):
+            await forking
     wait_until(lambda: not stored(home), "the hidden snapshot's end")
 
 

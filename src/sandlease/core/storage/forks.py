@@ -11,6 +11,7 @@ from sandlease.core.lifecycle.leases import Terms
 from sandlease.core.lifecycle.teardown import keeping_the_cause
 from sandlease.core.storage import snapshots
 from sandlease.ledger import storage
+from sandlease.model.spec import Spec
 
 _AT_ONCE = 8
 
@@ -19,16 +20,6 @@ async def fork(source: Connection, count: int, terms: Terms) -> list[Connection]
     """Make all of them or none."""
     core = source.core
     snapshot = await snapshots.save(source, None, {})
-    await source.reload()  # another handle may have narrowed its network
-    spec = source.record.row.whole_spec
-    spec = structs.replace(
-        spec,
-        image=None,
-        snapshot=snapshot.name,
-        setup=None,
-        cache_setup=False,
-        ports=tuple(structs.replace(port, host=0) for port in spec.ports),
-    )
     # The source's own chain, where it leads, shares the source's warden.
     chain = source.chain if source.chain.members[0] is source.bound else Chain((source.bound,))
     forks: list[Connection] = []
@@ -39,6 +30,8 @@ async def fork(source: Connection, count: int, terms: Terms) -> list[Connection]
             forks.append(await create(core, chain, spec, terms))
 
     try:
+        await source.reload()  # another handle may have narrowed its network
+        spec = _from_snapshot(source.record.row.whole_spec, snapshot.name)
         async with anyio.create_task_group() as tasks:
             for _ in range(min(count, _AT_ONCE)):
                 tasks.start_soon(make_forks)
@@ -54,3 +47,14 @@ async def fork(source: Connection, count: int, terms: Terms) -> list[Connection]
             await core.ledger.write(storage.disown, snapshot.id)
         source.guard.nudge()
     return forks
+
+
+def _from_snapshot(spec: Spec, snapshot: str) -> Spec:
+    return structs.replace(
+        spec,
+        image=None,
+        snapshot=snapshot,
+        setup=None,
+        cache_setup=False,
+        ports=tuple(structs.replace(port, host=0) for port in spec.ports),
+    )
