@@ -7,6 +7,7 @@ from sandlease import (
     ClaimTimeout,
     InvalidArgument,
     NoProviderAvailable,
+    NotReady,
     Pool,
     PoolNotFound,
     Sandbox,
@@ -90,6 +91,8 @@ def test_an_expired_pool_drains_and_spares_running_work(vendor):
         wait_until(lambda: len(vendor.inventory()) == 1, "the drain")
         with pytest.raises(PoolNotFound, match="expired"):
             pool.acquire()
+        with pytest.raises(NotReady, match="expired"):
+            pool.wait(timeout=30)
         assert box.run("echo alive").stdout == "alive\n"
     wait_until(lambda: not list(Pool.list()), "the pool's end")
 

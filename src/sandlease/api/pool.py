@@ -115,6 +115,8 @@ class AsyncPool:
                 room = info.size if info.max_size is None else info.max_size - info.claimed
                 if info.ready >= min(info.size, room):
                     return
+                if info.status == "draining":
+                    raise NotReady(f"the pool {self.name!r} has expired: apply it again")
                 with anyio.move_on_after(0.25):
                     await refilled.wait()
         why = f": its last refill failed: {self._info.error}" if self._info.error else ""
