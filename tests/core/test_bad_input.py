@@ -1,18 +1,23 @@
 """Bad input gets one clear error, before anything is created."""
 
+import io
 import os
 import pickle
 import sqlite3
+import tempfile
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
 from sandlease import (
     CommandFailed,
+    Image,
     InvalidArgument,
     InvalidSettings,
     LedgerError,
     NoProviderAvailable,
+    Port,
     Sandbox,
 )
 from tests.support.faulty import Vendor
@@ -43,6 +48,10 @@ from tests.support.requirements import require_programs
         ({"workdir": "relative"}, "absolute path"),
         ({"user": "a;b"}, "user must be"),
         ({"ports": [70000]}, "no TCP port"),
+        ({"ports": [Port(8000.0)]}, "no TCP port"),
+        ({"ports": [Port(8000, bind=0)]}, "no TCP port"),
+        ({"image": Image(name=3.13)}, "Image's name must be text"),
+        ({"image": Image(name="app", dockerfile=None)}, "Image's dockerfile must be text"),
         ({"ports": 80}, "must be a list"),
         ({"mounts": ["/no/such/folder:/in"]}, "doesn't exist"),
         ({"drives": ["data/../other:/in"]}, "must stay inside"),
@@ -72,6 +81,47 @@ def test_the_ways_to_write_a_duration(ttl):
 def test_a_command(command):
     with Sandbox.ephemeral() as box, pytest.raises(InvalidArgument):
         box.run(command)
+
+
+def test_an_images_paths_may_be_relative_or_path_objects(home, tmp_path, monkeypatch):
+    """The warden that fills a pool may have been started in another folder."""
+    monkeypatch.chdir(tmp_path)
+    for archive in ("app.tar", Path("app.tar")):
+        with pytest.raises(NoProviderAvailable, match=str(tmp_path / "app.tar")):
+            Sandbox.create(image=Image(archive=archive))
+
+
+def test_text_of_a_subclass_such_as_numpys(home):
+    class Text(str):
+        pass
+
+    with Sandbox.ephemeral(labels={"task": Text("7")}, env={Text("A"): Text("b")}) as box:
+        assert (box.info.labels, box.run("echo $A").stdout) == ({"task": "7"}, "b\n")
+
+
+def test_a_bad_file_call_is_no_outage_and_loses_nothing(home, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    closed = io.BytesIO(b"new")
+    closed.close()
+    with Sandbox.ephemeral() as box, open("sink", "wb") as write_only:
+        box.files.write("note", "old")
+        for content in (closed, write_only, "half of a pair: \ud83d"):
+            with pytest.raises(InvalidArgument):
+                box.files.write("note", content)
+            with pytest.raises(InvalidArgument):
+                box.run("cat", input=content)
+        for local in (None, io.BytesIO(b"new"), "a\0b"):
+            with pytest.raises(InvalidArgument, match="path on this machine"):
+                box.files.upload(local, "note")
+            with pytest.raises(InvalidArgument, match="path on this machine"):
+                box.files.download("note", local)
+        with pytest.raises(IsADirectoryError, match="name the file itself"):
+            box.files.download("note", ".")
+        with tempfile.NamedTemporaryFile("w+", dir=tmp_path) as wrapped:
+            Path(wrapped.name).write_text("new")
+            with pytest.raises(InvalidArgument, match="binary"):
+                box.run("cat", input=wrapped)
+        assert (box.files.read_text("note"), Sandbox.get(box.id).errors) == ("old", [])
 
 
 def test_errors_cross_process_pools():

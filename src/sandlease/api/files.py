@@ -98,9 +98,10 @@ class AsyncFiles:
 
         A folder merges into one that exists. Modes and links are kept.
         """
-        target = self._resolve((Path(local).name or ".") if path is None else path)
+        source = _local_path(local)
+        target = self._resolve((source.name or ".") if path is None else path)
         async with self._files() as files:
-            await transfers.upload(files, Path(local), target)
+            await transfers.upload(files, source, target)
 
     @on_runtime
     async def download(self, path: AnyPath, local: AnyPath) -> None:
@@ -109,7 +110,7 @@ class AsyncFiles:
         Links are kept and never followed on this machine. Setuid bits are dropped.
         """
         async with self._files() as files:
-            await transfers.download(files, self._resolve(path), Path(local))
+            await transfers.download(files, self._resolve(path), _local_path(local))
 
     def _resolve(self, path: AnyPath) -> str:
         text = os.fspath(path) if isinstance(path, os.PathLike) else path
@@ -136,6 +137,12 @@ class AsyncFiles:
         reader = _Reader()
         self._connection.core.in_background(reader.fill(self._files(), self._resolve(path)))
         return reader
+
+
+def _local_path(path: AnyPath) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise InvalidArgument(f"local must be a path on this machine, not {path!r:.80}")
+    return Path(path)
 
 
 class _Reader(Undoable):

@@ -1,6 +1,7 @@
 """Ports, mounts and drives, from objects or from text in Docker's notation."""
 
 import ipaddress
+import operator
 import os
 import posixpath
 import re
@@ -36,8 +37,9 @@ def parse_port(given: Port | int | str) -> Port:
         port = Port(int(match["guest"]), int(match["host"] or 0), match["bind"] or "127.0.0.1")
     try:
         if isinstance(port, Port) and 0 < port.guest < 65536 and 0 <= port.host < 65536:
-            ipaddress.ip_address(port.bind)
-            return port
+            # A struct doesn't check its types, and the ledger couldn't read back the wrong ones.
+            ipaddress.ip_address(bind := str(port.bind))
+            return Port(operator.index(port.guest), operator.index(port.host), bind)
     except (TypeError, ValueError):
         pass
     raise InvalidArgument(

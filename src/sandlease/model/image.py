@@ -57,7 +57,7 @@ class Image(Struct, frozen=True, kw_only=True, omit_defaults=True):
 def parse_image(value: Image | str | os.PathLike[str]) -> Image:
     """Text is a registry name unless it is spelled like a path, so no folder can shadow one."""
     if isinstance(value, Image):
-        return value
+        return _checked(value)
     if not isinstance(value, str | os.PathLike):
         raise InvalidArgument(f"image must be a name, a path or an Image, not {value!r:.80}")
     if isinstance(value, str) and not value.strip():
@@ -82,6 +82,20 @@ def parse_image(value: Image | str | os.PathLike[str]) -> Image:
     raise InvalidArgument(
         f"{path} is no image: it holds no Dockerfile, OCI layout or `docker save` output"
     )
+
+
+def _checked(image: Image) -> Image:
+    """A struct doesn't check its types, and the ledger couldn't read back the wrong ones."""
+    fields = {}
+    for field, value in structs.asdict(image).items():
+        if value is None and field != "dockerfile":
+            continue
+        if not isinstance(value, str | os.PathLike):
+            raise InvalidArgument(f"an Image's {field} must be text, not {value!r:.80}")
+        fields[field] = os.fspath(value)
+        if value and field in ("archive", "context"):  # a pool's warden has a folder of its own
+            fields[field] = os.path.abspath(os.path.expanduser(value))
+    return Image(**fields)
 
 
 class Accepts(enum.Enum):

@@ -158,7 +158,8 @@ def _text_pairs(pairs: Mapping[str, str] | None, option: str, most: int) -> dict
     for key, value in pairs.items():
         if not isinstance(key, str) or not isinstance(value, str):
             raise InvalidArgument(f"{option} must hold strings, and its entry {key!r:.80} doesn't")
-    return dict(pairs)
+    # As plain text, since the ledger can't store a subclass such as NumPy's.
+    return {str.__str__(key): str.__str__(value) for key, value in pairs.items()}
 
 
 def _parse_cpus(cpus: object) -> float:

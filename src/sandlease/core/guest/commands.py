@@ -216,11 +216,18 @@ def last_words(result: Result) -> str:
 
 def chunks_of(content: Content) -> AsyncIterator[bytes]:
     if isinstance(content, str):
-        content = content.encode(errors="surrogateescape")
+        try:
+            content = content.encode(errors="surrogateescape")
+        except UnicodeEncodeError as error:
+            raise InvalidArgument(f"the text isn't valid ({error}): pass bytes") from None
     if isinstance(content, io.TextIOBase) or not (
         isinstance(content, bytes | bytearray | memoryview) or hasattr(content, "read")
     ):
         raise InvalidArgument(f"pass bytes, text or a binary file, not {type(content).__name__}")
+    if isinstance(content, io.BufferedWriter) or (
+        isinstance(content, io.BufferedIOBase) and content.closed
+    ):
+        raise InvalidArgument("that file is closed or write-only: open it with 'rb'")
 
     async def chunks(source: bytes | bytearray | memoryview | IO[bytes]) -> AsyncIterator[bytes]:
         if isinstance(source, bytes | bytearray | memoryview):
@@ -231,6 +238,8 @@ def chunks_of(content: Content) -> AsyncIterator[bytes]:
             # read1 returns what a pipe has now. Its reader may have to be left behind.
             read = getattr(source, "read1", source.read)
             while chunk := await anyio.to_thread.run_sync(read, CHUNK, abandon_on_cancel=True):
+                if isinstance(chunk, str):  # a text file in a wrapper, such as tempfile's
+                    raise InvalidArgument("that file gives text: open it in binary mode")
                 yield chunk
 
     return chunks(content)

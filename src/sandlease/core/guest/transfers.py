@@ -106,6 +106,8 @@ async def replacing(target: Path) -> AsyncIterator[Path]:
     """A path to write, which becomes the target only once it is whole."""
     if await to_thread.run_sync(_is_special, target):
         raise InvalidArgument(f"{target} is a device, pipe or socket: name a regular file")
+    if await to_thread.run_sync(lambda: target.is_dir() and not target.is_symlink()):
+        raise IsADirectoryError(errno.EISDIR, "Is a directory: name the file itself", str(target))
     await anyio.Path(target.parent).mkdir(parents=True, exist_ok=True)
     partial = anyio.Path(target.parent, f".sandlease-{secrets.token_hex(6)}")
     try:
