@@ -13,7 +13,7 @@ from sandlease.images.limits import Budget
 from sandlease.images.overlay import write_layer
 from sandlease.images.reference import parse_reference
 from sandlease.images.registry import Repository
-from tests.support.images import digest, entry, layer
+from tests.support.images import digest, entry, file, layer
 
 CHALLENGE = b'HTTP/1.1 401 X\nWWW-Authenticate: Bearer realm="https://auth.example.com/"\n\n'
 ANSWERS = {
@@ -57,3 +57,10 @@ def test_an_exported_link_of_many_digits_loads_again(tmp_path):
     write_layer(tmp_path / "upper", tmp_path / "tar", ids)
     index_layer(tmp_path, digest((tmp_path / "tar").read_bytes()), Budget(0), lambda: None)
     assert [each.link for each in read_index(tmp_path).entries] == [b"3" * 600]
+
+
+def test_a_sparse_size_with_no_map_is_refused(tmp_path):
+    tar = layer({"a": file(pax_headers={"GNU.sparse.realsize": "1"}), "b": "text"})
+    (tmp_path / "tar").write_bytes(tar)
+    with pytest.raises(ImageRefused, match="sparse entry"):
+        index_layer(tmp_path, digest(tar), Budget(0), lambda: None)

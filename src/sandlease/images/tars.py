@@ -47,7 +47,9 @@ class TarStream:
                 member = tar.next()
             if member is None:
                 break
-            if member.issparse() or member.size < 0:
+            # Such a header replaces the size, even where no map of holes comes with it.
+            sparse = any(key.startswith("GNU.sparse.") for key in member.pax_headers)
+            if sparse or member.issparse() or member.size < 0:
                 raise ImageRefused(f"{member.name!r:.200} is a sparse entry; pack it without -S")
             # Sizes are charged as declared, so a bomb is refused before it is inflated.
             size = self._header_bytes + tar.offset - member.offset_data
