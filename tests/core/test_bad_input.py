@@ -120,7 +120,7 @@ def test_a_bad_file_call_is_no_outage_and_loses_nothing(home, tmp_path, monkeypa
         with tempfile.NamedTemporaryFile("w+", dir=tmp_path) as wrapped:
             Path(wrapped.name).write_text("new")
             with pytest.raises(InvalidArgument, match="binary"):
-                box.run("cat", input=wrapped)
+                box.files.write("note", wrapped)
         assert (box.files.read_text("note"), Sandbox.get(box.id).errors) == ("old", [])
 
 

@@ -220,13 +220,12 @@ def chunks_of(content: Content) -> AsyncIterator[bytes]:
             content = content.encode(errors="surrogateescape")
         except UnicodeEncodeError as error:
             raise InvalidArgument(f"the text isn't valid ({error}): pass bytes") from None
-    if isinstance(content, io.TextIOBase) or not (
+    file = getattr(content, "file", content)  # tempfile wraps its files
+    if isinstance(file, io.TextIOBase) or not (
         isinstance(content, bytes | bytearray | memoryview) or hasattr(content, "read")
     ):
         raise InvalidArgument(f"pass bytes, text or a binary file, not {type(content).__name__}")
-    if isinstance(content, io.BufferedWriter) or (
-        isinstance(content, io.BufferedIOBase) and content.closed
-    ):
+    if isinstance(file, io.BufferedWriter) or (isinstance(file, io.BufferedIOBase) and file.closed):
         raise InvalidArgument("that file is closed or write-only: open it with 'rb'")
 
     async def chunks(source: bytes | bytearray | memoryview | IO[bytes]) -> AsyncIterator[bytes]:
@@ -238,7 +237,7 @@ def chunks_of(content: Content) -> AsyncIterator[bytes]:
             # read1 returns what a pipe has now. Its reader may have to be left behind.
             read = getattr(source, "read1", source.read)
             while chunk := await anyio.to_thread.run_sync(read, CHUNK, abandon_on_cancel=True):
-                if isinstance(chunk, str):  # a text file in a wrapper, such as tempfile's
+                if isinstance(chunk, str):
                     raise InvalidArgument("that file gives text: open it in binary mode")
                 yield chunk
 
