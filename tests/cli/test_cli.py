@@ -69,8 +69,7 @@ def test_streams_flags_and_the_exit_code(tmp_path):
         (["run", "--setup-file", "missing.sh", "true"], 125, "missing.sh"),
         (["run", "--setup", "exit 3", "true"], 125, "setup exited with 3"),
         (["exec", "nobody", "true"], 125, "no sandbox has the name"),
-        (["run", "--pool", "", "true"], 125, "no valid name"),
-        (["shell", ""], 125, "no sandbox has the name"),
+        (["run", "--pool", "", "sh", "-c", "echo unpooled >&2; exit 4"], 4, "unpooled"),
         (["cp", "", "nobody:/tmp"], 125, "a path is empty"),
         (["run", "/etc/passwd"], 126, "/etc/passwd"),
         (["run", "no-such-program"], 127, "no-such-program"),
@@ -180,7 +179,6 @@ def test_cp_follows_the_habits_of_cp(dev, tmp_path):
     assert sandlease("cp", f"{dev}:/tmp/tree/file", "-").stdout == "text"
     # Not /dev/stdout, which a wrong copy would replace for the whole machine.
     assert sandlease("cp", f"{dev}:/tmp/tree/file", "/dev/fd/1").stdout == "text"
-    assert "user must be" in sandlease("cp", "-u", "", "-", f"{dev}:/tmp/x", code=125).stderr
     assert "/missing" in sandlease("cp", f"{dev}:/missing", tmp_path, code=125).stderr
 
 

@@ -29,7 +29,7 @@ def cp(source: str, target: str, user: str | None) -> None:
     name = "." if name == ".." else name
 
     with sandlease.Sandbox.connect(from_box or to_box) as box:
-        files = box.files if user is None else box.files.as_user(user)
+        files = box.files.as_user(user) if user else box.files
         if to_box and source == "-":
             # Unbuffered: Python aborts if it exits while a thread waits in a buffered read.
             with open(0, "rb", buffering=0, closefd=False) as stdin:

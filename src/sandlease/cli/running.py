@@ -61,7 +61,7 @@ def run(
         _explain(spec, pool, as_json)
     if not command:
         raise click.UsageError("name a command, as in: sandlease run -- python3 -V")
-    if pool is not None:
+    if pool:
         options |= {"cwd": spec.pop("workdir", None), "user": spec.pop("user", None)}
         if fixed := spec.keys() - {"provider", "env", "labels"}:
             raise click.UsageError(f"the pool sets {fixed.pop()}: use `sandlease pool apply`")
@@ -120,7 +120,7 @@ def exec_(
 @click.argument("sandbox", required=False, shell_complete=complete_sandbox)
 def shell(sandbox: str | None, workdir: str | None, **options: Any) -> None:
     """Open a shell in a sandbox, or in a new one that ends with it."""
-    block = sandlease.Sandbox.ephemeral() if sandbox is None else sandlease.Sandbox.connect(sandbox)
+    block = sandlease.Sandbox.connect(sandbox) if sandbox else sandlease.Sandbox.ephemeral()
     with progress_bars(), block as box:
         code = _execute(box, _BEST_SHELL, True, os.isatty(0), False, cwd=workdir, **options)
     sys.exit(code)
@@ -155,7 +155,7 @@ def _explain(spec: dict[str, Any], pool: str | None, as_json: bool) -> NoReturn:
     from sandlease.api.runtime import wait
     from sandlease.core.diagnosis import dry_run
 
-    if pool is not None:
+    if pool:
         raise click.UsageError(f"--dry-run asks providers: see `sandlease pool inspect {pool}`")
     verdicts = wait(dry_run(*wait(resolve(spec))))
     if as_json:
