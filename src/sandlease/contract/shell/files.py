@@ -66,7 +66,7 @@ _STAT = f'stat $2 -c "{_FIELDS}" "$1" || exit; [ -n "$2" ] || [ ! -L "$1" ] || r
 # A name holds no slash and a target no NUL, so those set them apart. An entry may vanish meanwhile.
 _LIST = rf"""
 exists "$1/."
-[ -r "$1" ] && cd "$1" || fail 'Permission denied'
+[ -r "$1" ] && cd -P "$1" || fail 'Permission denied'
 find . -mindepth 1 -maxdepth 1 -exec stat -c '/{_FIELDS} %n' {{}} + || [ $? = 1 ] || exit
 find . -mindepth 1 -maxdepth 1 -type l -exec sh -c \
     'for link; do printf "\0%s\0" "${{link#./}}"; readlink "$link"; done' sh {{}} +
@@ -81,9 +81,11 @@ exists "$1"
 if ! is_folder "$1"; then rm -f "$1"; elif [ -n "$2" ]; then rm -rf "$1"; else rmdir "$1"; fi
 """
 # Where rename(2) replaces a folder or refuses, mv would move into it. Older BusyBox has no -T.
+# So the target is removed first, unless it is the source under another spelling.
 _RENAME = """
 exists "$1"
 [ "$1" != "$2" ] || exit 0
+[ ! -d "$2" ] || [ "$(stat -c %d:%i "$1")" != "$(stat -c %d:%i "$2")" ] || exit 0
 case $2 in "$1"/*) fail 'Invalid argument';; esac
 if is_folder "$1"; then
     if [ -e "$2" ] || [ -L "$2" ]; then rmdir "$2" || exit; fi
@@ -94,8 +96,9 @@ elif [ -d "$2" ]; then
 fi
 mv -f "$1" "$2"
 """
-_PACK = 'exists "$1/."; exec tar -cf - -C "$1" .'
-_UNPACK = '[ -e "$1" ] || mkdir -p "$1" || exit; exists "$1/."; exec tar -xpof - -C "$1"'
+# GNU tar may read a backslash in the folder after -C as an escape.
+_PACK = 'exists "$1/."; cd -P "$1" && exec tar -cf - .'
+_UNPACK = '[ -e "$1" ] || mkdir -p "$1" || exit; exists "$1/."; cd -P "$1" && exec tar -xpof -'
 
 
 class ShellFiles(Files):
