@@ -16,6 +16,7 @@ from sandlease.errors import (
     NoProviderAvailable,
     ProviderUnavailable,
     Throttled,
+    Unsupported,
 )
 from sandlease.testing.owner import other_process
 from tests.support.machine import kill_wardens
@@ -93,6 +94,18 @@ class FaultScenarios:
             assert not added()
             with vendor.faults.on(drop_create_reply=True), contextlib.suppress(NoProviderAvailable):
                 Sandbox.create(provider=provider, **spec).destroy()
+
+    def test_one_failed_look_at_a_new_sandbox_does_not_cost_it(self, vendor, provider, spec):
+        with vendor.faults.on(hiccups={"get": 500}), Sandbox.ephemeral(provider=provider, **spec):
+            assert not vendor.faults.hiccups
+
+    def test_a_create_that_fails_halfway_is_deleted_though_no_listing_shows_it(
+        self, vendor, provider, spec, added
+    ):
+        with vendor.faults.on(listing_lags=True):
+            reason = refusal_of(provider, **spec, workdir="/proc/nowhere")
+            assert (type(reason), "workdir" in str(reason)) == (Unsupported, True)
+            assert not added()
 
     def test_a_refused_delete_is_reported_and_retried(self, vendor, provider, spec, added):
         box = Sandbox.create(provider=provider, **spec)

@@ -205,13 +205,6 @@ def test_a_missing_key_names_its_variable(vendor, monkeypatch):
     assert "DAYTONA_API_KEY" in str(reason)
 
 
-def test_a_create_that_fails_halfway_is_deleted_though_no_search_shows_it(vendor, provider):
-    earlier = vendor.billed()
-    with vendor.faults.on(listing_lags=True):
-        assert "workdir" in str(refusal_of(provider, workdir="/proc/nowhere"))
-        assert set(vendor.billed()) <= set(earlier)
-
-
 def test_expires_at_is_the_deadline_that_daytona_granted(vendor, provider):
     with Sandbox.create(provider=provider) as box:
         machine = vendor.billed()[-1]

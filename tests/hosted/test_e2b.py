@@ -32,7 +32,12 @@ from tests.support.server import Server
 require_modules("e2b")
 
 CREATE = "POST /v2/sandboxes$"
-OPERATIONS = {CREATE: "create", "GET /v2/sandboxes": "list", "DELETE /sandboxes/": "delete"}
+OPERATIONS = {
+    CREATE: "create",
+    "GET /v2/sandboxes": "list",
+    "GET /sandboxes/": "get",
+    "DELETE /sandboxes/": "delete",
+}
 
 
 class Front(http.server.ThreadingHTTPServer):

@@ -377,10 +377,12 @@ class Daytona(WebVendor):
         return {"id": id, "status": "pending"}
 
     def _describe(self, machine):
+        # A hiccup needs a read to strike, and only a slow boot gets one.
+        status = "booting" if self.faults.hiccups else machine.record["status"]
         return {
             "id": machine.id,
             "name": machine.record["request"]["name"],
-            "status": "deleted" if machine.deleted else machine.record["status"],
+            "status": "deleted" if machine.deleted else status,
             "error": machine.record.get("error"),
             "labels": machine.labels,
             "class": "linux",

@@ -14,11 +14,14 @@ class Faults:
         """A sandbox that is made meanwhile stays out of listings until this is over."""
         self.refusals = {}
         """An HTTP status for "create", "list", "get", "delete" and so on, or for "*"."""
+        self.hiccups = {}
+        """The same, for only the next request of that kind."""
 
     def refusal(self, operation):
         """Count a request, and return the status to refuse it with, if any."""
         self.asked[operation] += 1
-        return self.refusals.get(operation) or self.refusals.get("*")
+        hiccup = self.hiccups.pop(operation, None)
+        return hiccup or self.refusals.get(operation) or self.refusals.get("*")
 
     @contextlib.contextmanager
     def on(self, **faults):

@@ -11,7 +11,7 @@ import httpx
 
 from sandlease.contract import Command, Created, Ref, Request, State
 from sandlease.contract.common.hosted import LABELS, Account, resubmitting
-from sandlease.contract.common.waiting import Backoff
+from sandlease.contract.common.waiting import Backoff, patiently
 from sandlease.contract.common.workdir import make_workdir
 from sandlease.contract.shell import Exec, Shell
 from sandlease.errors import ProviderUnavailable, SandboxGone, SandleaseError, Unsupported
@@ -76,7 +76,7 @@ class BlaxelAccount(Account):
 
         backoff = Backoff(longest=0.25)
         while True:
-            record = await self._read(ref)
+            record = await patiently(lambda: self._read(ref))
             if record is None:
                 raise ProviderUnavailable("Blaxel accepted the sandbox, and then didn't have it")
             if (state := state_of(record)).phase != "starting":

@@ -13,7 +13,7 @@ from sandlease.contract import Command, Created, Fault, Network, Ref, Request, S
 from sandlease.contract.common.hosted import LABELS, Account, capped, resubmitting
 from sandlease.contract.common.naming import dashed_name
 from sandlease.contract.common.refusals import one_line
-from sandlease.contract.common.waiting import Backoff
+from sandlease.contract.common.waiting import Backoff, patiently
 from sandlease.contract.common.workdir import make_workdir
 from sandlease.contract.shell import Exec, Shell
 from sandlease.errors import ProviderUnavailable, SandboxGone, Unsupported
@@ -73,11 +73,11 @@ class DaytonaAccount(Account):
             except v2.SandboxTerminalStateError as error:
                 self._unreported[ref.key, ref.ledger] = error.sandbox_id
                 raise ProviderUnavailable(f"it didn't boot: {error.reason!s:.300}") from error
-            self._unreported[ref.key, ref.ledger] = sandbox.id
-            backoff = Backoff(longest=0.25)
-            while sandbox.state in _STARTING:
-                await backoff.pause()
-                await sandbox.refresh_data()
+        self._unreported[ref.key, ref.ledger] = sandbox.id
+        backoff = Backoff(longest=0.25)
+        while sandbox.state in _STARTING:
+            await backoff.pause()
+            await patiently(lambda: _refresh(sandbox))
         if sandbox.state != "started":
             raise ProviderUnavailable(f"it didn't boot: {_cause(sandbox).message}")
         self._handles[ref.key, ref.ledger] = sandbox
@@ -238,6 +238,11 @@ class DaytonaAccount(Account):
             for sandbox in found
             if sandbox.state != "destroyed" and labels.items() <= (sandbox.labels or {}).items()
         ]
+
+
+async def _refresh(sandbox: v2.AsyncSandbox) -> None:
+    with translated():
+        await sandbox.refresh_data()
 
 
 def _deadline(policy: v2.SandboxLifecycle | None, asked_for: float) -> float:

@@ -15,6 +15,7 @@ from e2b.connection_config import ApiParams
 from sandlease.contract import Command, Created, Ref, Request, State
 from sandlease.contract.common.hosted import LABELS, Account, capped, resubmitting
 from sandlease.contract.common.naming import dashed_name
+from sandlease.contract.common.waiting import patiently
 from sandlease.contract.shell import Exec, Shell
 from sandlease.errors import ProviderUnavailable, SandboxGone, SandboxPaused
 from sandlease.model.image import Image
@@ -86,11 +87,7 @@ class E2bAccount(Account):
         handle = await self._submit(request, template or self._template)
         ref = Ref(request.ref.key, request.ref.ledger, handle.sandbox_id)
         self._handles[ref.key, ref.ledger] = handle
-        try:
-            info = await handle.get_info()
-        except Exception as error:
-            # Anything but a plain outage would tell the core that nothing was made.
-            raise ProviderUnavailable(str(as_ours(error))) from error
+        info = await patiently(lambda: _first_look(handle))
         shell = Shell(functools.partial(self.open_exec, ref), passes_env=False)
         return Created(
             native=ref.native,
@@ -242,3 +239,11 @@ class E2bAccount(Account):
 
     async def _id(self, ref: Ref) -> str:
         return ref.native or (await self._require(ref)).sandbox_id
+
+
+async def _first_look(handle: AsyncSandbox) -> SandboxInfo:
+    try:
+        return await handle.get_info()
+    except Exception as error:
+        # Anything but a plain outage would tell the core that nothing was made.
+        raise ProviderUnavailable(str(as_ours(error))) from error

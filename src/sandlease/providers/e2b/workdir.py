@@ -3,7 +3,7 @@
 from sandlease.contract import Spec
 from sandlease.contract.common.workdir import DEFAULT_WORKDIR
 from sandlease.contract.shell import Shell
-from sandlease.errors import ProviderUnavailable
+from sandlease.errors import Unsupported
 
 _TRY_WORKDIR = """
 folder=${1:-$HOME}
@@ -24,5 +24,5 @@ async def make_workdir(shell: Shell, spec: Spec) -> str:
     workdir = spec.workdir or DEFAULT_WORKDIR
     given = await shell.run(_GIVE_WORKDIR, workdir, tried.stdout, user="root")
     if given.exit_code:
-        raise ProviderUnavailable(f"can't make the workdir {workdir}: {given.stderr.strip():.300}")
+        raise Unsupported(f"can't make the workdir {workdir}: {given.stderr.strip():.300}")
     return workdir

@@ -74,17 +74,20 @@ class ModalAccount(Account):
         return self._images[image].object_id
 
     async def create(self, request: Request) -> Created:
-        spec, lifetime = request.spec, math.ceil(self._max_lifetime)
+        ref, spec, lifetime = request.ref, request.spec, math.ceil(self._max_lifetime)
         runtime: Literal["gvisor", "vm"] = "vm" if spec.isolation == "vm" else self._runtime
         # Modal's clock starts later than this, so the sandbox lasts at least as long as we say.
         expires_at = time.time() + lifetime
         sandbox = await self._submit(request, runtime, lifetime)
-        await self._wait_until_running(sandbox)
-        ref = Ref(request.ref.key, request.ref.ledger, sandbox.object_id)
+        # If the rest fails, `destroy` gets this ref, and a look-up by name may not find it yet.
         self._in_use[ref] = sandbox
+        await self._wait_until_running(sandbox)
         inherited = await self._image_workdir(sandbox) if spec.image and not spec.workdir else None
         workdir = await make_workdir(Shell(functools.partial(self.open_exec, ref)), spec, inherited)
-        return Created(native=ref.native, workdir=workdir, isolation=runtime, expires_at=expires_at)
+        self.disconnect(ref)
+        native = sandbox.object_id
+        self._in_use[Ref(ref.key, ref.ledger, native)] = sandbox
+        return Created(native=native, workdir=workdir, isolation=runtime, expires_at=expires_at)
 
     async def _submit(
         self, request: Request, runtime: Literal["gvisor", "vm"], lifetime: int
