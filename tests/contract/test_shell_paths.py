@@ -1,48 +1,16 @@
 """The shell toolkit's file calls, on this machine's own shell and utilities."""
 
-import asyncio
-from subprocess import PIPE
-
 import pytest
 
-from sandlease.contract import Exit, Output
-from sandlease.contract.common.exec import StreamedExec
 from sandlease.contract.shell import Shell
+from tests.contract.subprocesses import Subprocess
 
 pytestmark = pytest.mark.anyio
 
 
-class Subprocess(StreamedExec):
-    def __init__(self, process):
-        self.process = process
-        super().__init__()
-
-    async def follow(self):
-        await asyncio.gather(self.relay("stdout"), self.relay("stderr"))
-        return Exit(await self.process.wait())
-
-    async def relay(self, name):
-        while data := await getattr(self.process, name).read(4096):
-            await self.emit(Output(name, data))
-
-    async def send(self, data):
-        self.process.stdin.write(data)
-
-    async def close_stdin(self):
-        self.process.stdin.close()
-
-    async def release(self):
-        self.process.stdin.close()
-        await self.process.communicate()
-
-
 @pytest.fixture
 def files():
-    async def open_exec(command):
-        pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE}
-        return Subprocess(await asyncio.create_subprocess_exec(*command.argv, **pipes))
-
-    return Shell(open_exec, passes_env=False).files(None)
+    return Shell(Subprocess.open, passes_env=False).files(None)
 
 
 @pytest.mark.parametrize("name", ["empty", "link"])
