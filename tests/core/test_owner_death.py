@@ -31,11 +31,13 @@ OWNER = """
 # Forks one owner for each line, so that hundreds of them don't each pay for the imports.
 OWNER_FACTORY = """
     import anyio._backends._asyncio, importlib.metadata, sandlease.providers.local
-    while sys.stdin.readline():
+    while line := sys.stdin.readline():
         if (pid := os.fork()) == 0:
             os.setpgid(0, 0)
-            print(os.getpid())
             try:
+                if line == "warm\\n":
+                    Sandbox.create().destroy()
+                print(os.getpid())
                 while True:
                     with Sandbox.ephemeral(setup=sys.argv[1] or None):
                         pass
@@ -71,8 +73,9 @@ def kill_owners_at_random(setup, times, within, seed=2):
     chance = random.Random(seed)
     numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL, signal.SIGKILL]
     with Program(OWNER_FACTORY, setup) as factory:
-        for _ in range(times):
-            factory.tell()
+        for count in range(times):
+            # On a busy machine, every cold owner would die before its first create got anywhere.
+            factory.tell("cold" if count % 4 else "warm")
             pid = int(factory.line())
             time.sleep(chance.uniform(0, within))  # the moment itself is what varies
             chance.choice([os.kill, os.killpg])(pid, chance.choice(numbers))
@@ -86,7 +89,8 @@ def test_local_owners_killed_at_random_moments_leave_nothing(home):
         list(threads.map(lambda seed: kill_owners_at_random(pipeline, 100, 0.2, seed), (1, 2)))
     wait_until(lambda: not running(marker), "the end of every pipeline")
     wait_until(lambda: not sandbox_folders(home), "the removal of every folder")
-    assert any(box.provider for box in Sandbox.list(status="deleted")), "no create got anywhere"
+    ended = Sandbox.list(status="deleted")
+    assert any(box.provider and box.end_reason == "owner_died" for box in ended)
 
 
 def test_vendor_owners_killed_at_random_moments_leave_nothing(vendor):
