@@ -117,8 +117,12 @@ def test_each_relay_reaches_a_port(on_debian):
 def test_a_command_that_leaves_no_room_for_an_exec_can_still_be_killed(on_engine):
     fill = "while :; do sleep 600 & done 2>/dev/null"
     with Sandbox.ephemeral(**on_engine, pids=12) as box:
-        process = box.spawn(f"({fill}); echo full; read -r _", stdin=True)
-        assert next(iter(process.stdout.lines())).strip() == "full"
+        script = f"echo up; echo up >&2; read -r _; ({fill}); echo full; read -r _"
+        process = box.spawn(script, stdin=True)
+        lines = iter(process.stdout.lines())
+        next(lines), next(iter(process.stderr))  # the relays have their places
+        process.write(b"\n")
+        assert next(lines).strip() == "full"
         process.kill()
         assert process.wait(timeout=60).exit_code == 137
         assert box.run("pidof sleep").stdout == ""
@@ -142,6 +146,13 @@ async def test_init_kills_when_no_exec_can_start(engine, on_engine, monkeypatch)
 def test_a_guest_that_kills_everything_keeps_its_sandbox_and_leaves_no_zombies(debian):
     assert debian.run("sleep 600 & kill -KILL -1; exit 3").exit_code == 137
     wait_until(lambda: "Z" not in sh(debian, "ps -eo stat="), "the reaping of orphans")
+
+
+def test_a_command_that_kills_its_relays_before_they_pass_anything_on_is_no_outage(on_debian):
+    with Sandbox.ephemeral(**on_debian) as box:
+        box.files.write("/slow", "#!/bin/sh\nexec sleep 600\n")
+        box.run("chmod +x /slow; mv /slow /usr/bin/cat", check=True)
+        assert box.run("kill -KILL -1").exit_code == 137
 
 
 def test_a_sandbox_whose_output_nobody_reads_can_be_destroyed(engine, on_engine):

@@ -38,7 +38,7 @@ _SUPERVISE = r"""
 relay() {{ trap '' HUP INT TERM; {environment}; cat || exec cat >/dev/null; }}
 [ -x /bin/cat ] || command -v cat >/dev/null || {{ echo 'the image has no cat' >&2; exit; }}
 for _setsid in /usr/bin/setsid /bin/setsid ''; do [ -x "$_setsid" ] && break; done
-exec 3>&2 2>/dev/null
+exec 3>&2 5>&1 2>/dev/null
 {{ {{
     trap : HUP INT TERM
     count_kills
@@ -50,7 +50,7 @@ exec 3>&2 2>/dev/null
     printf '{mark} %d %d\n' $_code $_kills >&4
     printf '{mark} %d %d\n%{padding}s' $_code $_kills ''
     printf '%{padding}s' '' >&4
-}} | relay >&3 4>&-; }} 4>&1 | relay
+}} | relay >&3 4>&- 5>&-; }} 4>&1 | relay 5>&-
 """
 
 COUNT_KILLS = """count_kills() {
@@ -159,11 +159,13 @@ def _launcher(command: Command, tag: Tag) -> str:
     odd = {name: value for name, value in command.env.items() if _NOT_FOR_SHELLS.fullmatch(name)}
     plain = {name: value for name, value in command.env.items() if name not in odd}
     no_folder = f"can't enter the working directory {command.cwd}"
+    # The first mark goes past the relays, which the command could kill before they pass it on.
     lines = [
-        _sized(command.terminal) if command.terminal else "exec 2>&1 >&4 4>&-",
+        _sized(command.terminal) if command.terminal else "exec 2>&1 >&5 5>&-",
         f"ulimit -S -m {tag.kibibytes} 2>/dev/null",
         f"export SANDLEASE_COMMAND='{tag.number}'",
         f"printf '{tag.mark_for_printf} %d 0\\n' $$",
+        "" if command.terminal else "exec >&4 4>&-",
         f"cd {_quote(command.cwd)} 2>/dev/null ||"
         f" {{ printf '%s\\n' {_quote(no_folder)} >&2; exit 126; }}",
         "unset OLDPWD",
