@@ -218,3 +218,10 @@ def test_a_handle_outlives_the_servers_death(server, box):
     server.start()
     assert wait_until(box.is_running, "the server's return")
     assert box.commands.run("cat note").stdout == "kept"
+
+
+@one_sdk
+def test_an_upload_that_is_refused_unread_always_gets_the_reason(box):
+    for _ in range(100):
+        with pytest.raises(e2b.SandboxException, match="no metadata on files"):
+            box.files.write("a", "b" * 200_000, metadata={"c": "d"})

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import anyio
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -18,6 +19,7 @@ _ROOTS = {
     *("v2", "v3", "sandboxes", "snapshots", "templates", "secrets"),
     *("volumes", "volumecontent", "files"),
 }
+_SKIP_SECONDS, _SKIP_BYTES = 2, 16 << 20
 
 
 class Gateway:
@@ -38,7 +40,8 @@ class Gateway:
     async def _serve(
         self, target: Target | None, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        request, has_begun = Request(scope, receive), False
+        body = _Body(receive)
+        request, has_begun = Request(scope, body.receive), False
 
         async def send_and_note(message: Message) -> None:
             nonlocal has_begun
@@ -47,11 +50,12 @@ class Gateway:
 
         try:
             response = await self._answer(request, target)
-            await response(scope, receive, send_and_note)
+            await response(scope, body.receive, send_and_note)
         except Exception as error:
             failure = explain(error, in_sandbox=target is not None or _root(scope) == "files")
             # Once a body is under way, its missing end is all that can tell the reader.
             if not has_begun:
+                await body.skip_the_rest()
                 await _refuse(request, target, failure)(scope, receive, send)
 
     async def _answer(self, request: Request, target: Target | None) -> Response:
@@ -83,6 +87,24 @@ class Gateway:
             # Before the handshake this is a 403. After a close it is an error that tells nothing.
             with contextlib.suppress(RuntimeError, OSError):
                 await send({"type": "websocket.close", "code": 1011})
+
+
+class _Body:
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+        self._has_ended = False
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        self._has_ended = not message.get("more_body")
+        return message
+
+    async def skip_the_rest(self) -> None:
+        """Answered while it still sends, E2B's sync SDK may report a broken connection instead."""
+        skipped = 0
+        with anyio.move_on_after(_SKIP_SECONDS):
+            while not self._has_ended and skipped < _SKIP_BYTES:
+                skipped += len((await self.receive()).get("body", b""))
 
 
 def _root(scope: Scope) -> str:
