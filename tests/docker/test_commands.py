@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
@@ -17,6 +18,7 @@ from tests.support.waiting import wait_until
 
 ECHO_AFTER_EOF = """
 import socket
+from concurrent.futures import ThreadPoolExecutor
 server = socket.create_server(("127.0.0.1", 8000))
 while True:
     with server.accept()[0] as client:
@@ -161,3 +163,10 @@ def test_a_sandbox_whose_output_nobody_reads_can_be_destroyed(engine, on_engine)
         assert next(iter(box.spawn(["yes"], max_output=1024).stdout))
         box.run("sleep 0.5")
     assert container not in engine.containers()
+
+
+def test_a_command_that_ends_with_its_input_unread_keeps_its_result(on_engine):
+    with Sandbox.ephemeral(**on_engine) as box, ThreadPoolExecutor(6) as threads:
+        results = threads.map(lambda _: box.run(["false"], input="text"), range(90))
+        assert {(result.exit_code, result.stderr) for result in results} == {(1, "")}
+        wait_until(lambda: len(sh(box, "pidof cat").split()) <= 2, "all relays' end but its own")

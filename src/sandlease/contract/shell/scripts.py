@@ -23,6 +23,9 @@ from sandlease.errors import InvalidArgument
 SUPERVISOR_PROCESSES = 7
 """How many processes a running command costs the guest, beside its own."""
 
+LINGER = "SANDLEASE_LINGER"
+"""Set in an exec's environment, this keeps the supervisor reading stdin after its last marks."""
+
 SH = "/bin/sh"
 HELPER_ENVIRONMENT = "export LC_ALL=C PATH=/usr/bin:/bin:/usr/sbin:/sbin:$PATH"
 
@@ -50,6 +53,7 @@ exec 3>&2 5>&1 2>/dev/null
     printf '{mark} %d %d\n' $_code $_kills >&4
     printf '{mark} %d %d\n%{padding}s' $_code $_kills ''
     printf '%{padding}s' '' >&4
+    [ -z "${linger}" ] || ({environment}; exec cat >/dev/null)
 }} | relay >&3 4>&- 5>&-; }} 4>&1 | relay 5>&-
 """
 
@@ -129,7 +133,7 @@ def supervised(command: Command, tag: Tag, *, passes_env: bool, padding: int) ->
         for number, start in enumerate(range(0, len(text), _PIECE))
     }
     pieces = "".join(f"${name}" for name in env)
-    launch = f'eval "unset SANDLEASE_RUN {" ".join(env)}; {pieces}"'
+    launch = f'eval "unset SANDLEASE_RUN {LINGER} {" ".join(env)}; {pieces}"'
     if command.terminal:
         env["SANDLEASE_RUN"] = launch
     else:
@@ -137,6 +141,7 @@ def supervised(command: Command, tag: Tag, *, passes_env: bool, padding: int) ->
             count_kills=COUNT_KILLS,
             environment=HELPER_ENVIRONMENT,
             launch=launch,
+            linger=LINGER,
             mark=tag.mark_for_printf,
             padding=padding or "",
         )

@@ -18,6 +18,7 @@ from msgspec import structs
 
 from sandlease.contract import Command, Fault, Ref, State
 from sandlease.contract.shell import Exec, Shell
+from sandlease.contract.shell.scripts import LINGER
 from sandlease.errors import SandboxGone, SandboxPaused
 from sandlease.host.locks import locked
 from sandlease.model.records import Metrics
@@ -154,6 +155,9 @@ class Container:
     async def _exec(self, command: Command) -> Exec:
         user = command.user or self.details["Config"]["Labels"].get(names.IMAGE_USER) or ROOT
         command = structs.replace(command, user=user)
+        if self.engine.is_podman and command.stdin:
+            # Podman drops the rest of the output once a write to an ended exec has failed.
+            command = structs.replace(command, env={**command.env, LINGER: "1"})
         while True:
             try:
                 return await open_exec(self.engine, self.id, command, self._confirm_alive)
