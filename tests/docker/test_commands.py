@@ -18,7 +18,6 @@ from tests.support.waiting import wait_until
 
 ECHO_AFTER_EOF = """
 import socket
-from concurrent.futures import ThreadPoolExecutor
 server = socket.create_server(("127.0.0.1", 8000))
 while True:
     with server.accept()[0] as client:
