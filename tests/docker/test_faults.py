@@ -122,6 +122,20 @@ def test_a_build_that_a_stopping_dockerd_fails_is_an_outage_and_no_bad_image(own
     assert (reason.code, reason.retryable) == ("PROVIDER_UNAVAILABLE", True), reason
 
 
+@pytest.mark.filterwarnings("ignore::sandlease.errors.CleanupWarning")
+def test_a_stopping_dockerd_is_given_nothing_to_start(own_dockerd):
+    options = {"provider": own_dockerd.provider(), "image": BUSYBOX}
+    with (
+        Sandbox.ephemeral(**options),  # which leaves a connection open
+        own_dockerd.stopping(),
+        pytest.raises(NoProviderAvailable) as failure,
+    ):
+        Sandbox.create(**options)
+    (reason,) = failure.value.reasons.values()
+    assert (reason.code, reason.retryable) == ("PROVIDER_UNAVAILABLE", True), reason
+    wait_until(lambda: not own_dockerd.containers(), "the containers' removal")
+
+
 def test_a_death_is_recorded_while_no_client_looks(engine, on_engine):
     with Sandbox.ephemeral(**on_engine) as box:
         engine.crash(engine.container_of(box))

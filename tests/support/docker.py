@@ -38,6 +38,21 @@ class Engine:
         self.namespaces.signal(self._daemon, signal.SIGTERM)
         self._daemon.wait(120)
 
+    @contextlib.contextmanager
+    def stopping(self):
+        """Keep it halfway through its shutdown, waiting for a container. Then start it again."""
+        stubborn = self.run_foreign("--stop-timeout", 600, BUSYBOX, "sleep", 600)
+        pid = self.details(stubborn)["State"]["Pid"]
+        self.namespaces.signal(self._daemon, signal.SIGTERM)
+        try:
+            wait_until(lambda: not self.socket.exists(), "the end of its listening")
+            yield
+        finally:
+            self.namespaces.sh("kill -KILL $1", pid)
+            self._daemon.wait(120)
+            self.start()
+            self.cli("rm", "--force", stubborn)
+
     def _answers(self):
         assert self._daemon.poll() is None, self.namespaces.log("engine")
         with contextlib.suppress(httpx.TransportError):

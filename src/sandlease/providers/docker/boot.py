@@ -36,7 +36,8 @@ async def create(engine: Engine, ref: Ref, config: Json) -> str:
 
 async def start(container: Container) -> None:
     try:
-        await container.post("start")
+        # Docker exits without waiting for a start that began during its shutdown, and strands it.
+        await container.engine.call_unless_stopping("POST", f"/containers/{container.id}/start")
     except EngineError as error:
         raise _reworded(error) from None
     await container.refresh()

@@ -90,17 +90,15 @@ class Engine:
                         if error := message.get("error"):
                             raise EngineError(f"{''.join(printed)[-1000:]}{error}".strip())
         except EngineError:
-            await self._confirm_listening()
+            # An engine that is stopping fails its jobs in the words that it has for bad ones.
+            await self.call_unless_stopping("GET", "/_ping")
             raise
         return printed
 
-    async def _confirm_listening(self) -> None:
-        """An engine that is stopping fails its jobs in the words that it has for bad ones.
-
-        It still answers on the connections that it has, so only a new one can tell.
-        """
+    async def call_unless_stopping(self, method: str, path: str) -> None:
+        """A stopping engine still answers on the connections that it has, but takes no new one."""
         async with await anyio.to_thread.run_sync(_make_transport, self.endpoint) as transport:
-            await self._send(transport, "GET", "/_ping")
+            await self.call(method, path, transport=transport)
 
     @contextlib.asynccontextmanager
     async def stream(self, method: str, path: str, **options: Any) -> AsyncIterator[httpx.Response]:
@@ -112,9 +110,15 @@ class Engine:
             with anyio.CancelScope(shield=True):
                 await response.aclose()
 
-    async def open(self, method: str, path: str, **options: Any) -> httpx.Response:
+    async def open(
+        self,
+        method: str,
+        path: str,
+        transport: httpx.AsyncHTTPTransport | None = None,
+        **options: Any,
+    ) -> httpx.Response:
         """Return a successful response whose body is unread. The caller closes it."""
-        transport = self._transport or await self._connect()
+        transport = transport or self._transport or await self._connect()
         url = "/v{}.{}{}".format(*self.version, path)
         response = await self._send(transport, method, url, **options)
         if response.is_error:
