@@ -4,7 +4,7 @@ import struct
 from types import SimpleNamespace
 
 from fuzz.tools import chunks, stream, synchronous
-from sandlease.contract import Command, Exit
+from sandlease.contract import Exit
 from sandlease.providers.docker import exec as docker_exec
 
 PARSERS = [docker_exec]
@@ -32,25 +32,19 @@ class _Engine:
 
     def __init__(self, pieces):
         self._pieces = stream(pieces)
-        self.execs = {}
         self.extensions = {"network_stream": SimpleNamespace(read=self._read)}
 
     async def _read(self, _size):
         return await anext(self._pieces, b"")
 
-    async def call(self, *_, **__):
-        return {"Id": "exec", "Running": False, "ExitCode": 0}
-
-    find = call
-
-    async def open(self, *_, **__):
-        return self
+    async def find(self, _path):
+        return {"Running": False, "ExitCode": 0}
 
 
 async def _read(pieces):
     """Each byte, with the number of its stream."""
-    command = Command(argv=("true",), cwd="/")
-    running, output = await docker_exec.open_exec(_Engine(pieces), "box", command, None), []
+    engine, output = _Engine(pieces), []
+    running = docker_exec._EngineExec(engine, "box", "/exec/1", engine, False, None)
     while not isinstance(event := await running.receive(), Exit):
         output += [(1 if event.stream == "stdout" else 2, byte) for byte in event.data]
     return output

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import re
 import secrets
 import shlex
 import shutil
@@ -11,7 +12,6 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import NoReturn
 
 from anyio.to_thread import run_sync
 from msgspec import structs
@@ -22,7 +22,7 @@ from sandlease.contract.shell.scripts import LINGER
 from sandlease.errors import SandboxGone, SandboxPaused
 from sandlease.host.locks import locked
 from sandlease.model.records import Metrics
-from sandlease.providers.docker import inventory, names
+from sandlease.providers.docker import inventory, names, pauses
 from sandlease.providers.docker.blueprint import ORDERS, STOPPED_EXIT_CODE
 from sandlease.providers.docker.engine import Engine, EngineError, Json, filters
 from sandlease.providers.docker.exec import DROPPED_BYTES, open_exec
@@ -30,6 +30,8 @@ from sandlease.providers.docker.exec import DROPPED_BYTES, open_exec
 ROOT = "0:0"
 
 _FOUND_DEAD_AT_BOOT = 255
+# Podman's words only say that the container isn't running.
+_WAS_PAUSED = re.compile("paused|can only (create|start) exec sessions")
 
 
 @dataclass
@@ -89,9 +91,13 @@ class Container:
             await run_sync(shutil.rmtree, self.folder, True)
             raise SandboxGone("its container was removed") from None
 
-    def held(self, *, wait: bool = True) -> contextlib.AbstractAsyncContextManager[bool]:
-        """Whoever pauses it for a moment holds it meanwhile, so that others know to wait."""
-        return self.locked("held", wait=wait)
+    @contextlib.asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        """It is safe to pause inside the block. Until that ends, others wait and see no pause."""
+        async with self.locked(pauses.LOCK):
+            if self.status == "running" and not self.engine.is_podman:
+                await pauses.outwait_execs(self.engine, self.details["ExecIDs"] or [])
+            yield
 
     async def pause(self) -> None:
         async with self.held():
@@ -99,7 +105,7 @@ class Container:
                 await self.post("pause")
 
     async def resume(self) -> None:
-        async with self.held():
+        async with self.locked(pauses.LOCK):
             if self.status == "paused":
                 await self.post("unpause")
 
@@ -116,8 +122,8 @@ class Container:
     async def state(self) -> State:
         if self.status == "paused":
             # In turn, or two that look at once would each take the other for a holder.
-            async with self.locked("look"), self.held(wait=False) as nobody_holds_it:
-                if not nobody_holds_it:
+            async with self.locked("look"), self.locked(pauses.LOCK, wait=False) as was_free:
+                if not was_free:
                     return State("running")
         match self.status:
             case "running" | "stopping":
@@ -160,17 +166,15 @@ class Container:
             command = structs.replace(command, env={**command.env, LINGER: "1"})
         while True:
             try:
-                return await open_exec(self.engine, self.id, command, self._confirm_alive)
+                return await open_exec(
+                    self.engine, self.id, self.folder, command, self._confirm_alive
+                )
             except EngineError as refusal:
-                if "paused" not in str(refusal) and self.status != "paused":
-                    await self._explain(refusal)
-            async with self.held():
-                if self.status == "paused":
-                    raise SandboxPaused("the sandbox is paused: resume it first")
-
-    async def _explain(self, refusal: EngineError) -> NoReturn:
-        await self._confirm_alive()
-        raise refusal
+                await self._confirm_alive()
+                if self.status != "paused" and not _WAS_PAUSED.search(str(refusal)):
+                    raise
+            if (await self.state()).phase == "paused":
+                raise SandboxPaused("the sandbox is paused: resume it first")
 
     async def _confirm_alive(self) -> None:
         boot = self.details["State"]["StartedAt"]

@@ -6,6 +6,7 @@ import contextlib
 import socket
 import struct
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anyio
@@ -14,6 +15,7 @@ from sandlease.contract import Command, Exit, Output, Terminal
 from sandlease.contract.shell import Exec
 from sandlease.errors import SandboxGone
 from sandlease.providers.docker.engine import Engine, EngineError
+from sandlease.providers.docker.pauses import outwait_pauser
 
 if TYPE_CHECKING:
     import httpx
@@ -27,9 +29,15 @@ _CHUNK = 256 * 1024
 
 
 async def open_exec(
-    engine: Engine, container: str, command: Command, confirm_alive: Callable[[], Awaitable[None]]
+    engine: Engine,
+    container: str,
+    folder: Path,
+    command: Command,
+    confirm_alive: Callable[[], Awaitable[None]],
 ) -> Exec:
     terminal = command.terminal
+    # Only the second look is needed for safety. This one spares the pauser an exec to wait for.
+    await outwait_pauser(folder)
     created = await engine.call(
         "POST",
         f"/containers/{container}/exec",
@@ -47,6 +55,7 @@ async def open_exec(
         },
     )
     path = f"/exec/{created['Id']}"
+    await outwait_pauser(folder)
     response = await engine.open(
         "POST",
         f"{path}/start",

@@ -118,7 +118,9 @@ class Gateway:
     async def _exec(self, script: str, *arguments: str) -> Exec:
         argv = (SH, "-c", f"{HELPER_ENVIRONMENT}\n{script}", "sh", *arguments)
         command = Command(argv=argv, cwd=RUN_FOLDER, user=ROOT, stdin=True)
-        return await open_exec(self._engine, self._container, command, anyio.lowlevel.checkpoint)
+        return await open_exec(
+            self._engine, self._container, self._folder, command, anyio.lowlevel.checkpoint
+        )
 
     async def _attach(self, name: str) -> Exec:
         while True:
