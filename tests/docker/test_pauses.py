@@ -2,15 +2,58 @@
 
 import asyncio
 import contextlib
+import secrets
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import pytest
 
-from sandlease import Sandbox
-from sandlease.errors import ProviderUnavailable, SandboxPaused
+from sandlease import Drive, Sandbox
+from sandlease.errors import (
+    InUse,
+    NoProviderAvailable,
+    ProviderUnavailable,
+    SandboxGone,
+    SandboxPaused,
+)
 from sandlease.providers.docker import pauses
+from sandlease.providers.docker.engine import Engine
 from sandlease.testing.guest import sh
 from sandlease.testing.inventory import Inventory
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture
+def drive(dockerd):
+    def deleted():
+        with contextlib.suppress(InUse):  # by a failed create, until that has settled
+            drive.delete()
+            return True
+
+    drive = Drive.create(f"test-{secrets.token_hex(4)}", provider=dockerd.provider())
+    yield drive
+    wait_until(deleted, "the drive's deletion")
+
+
+@contextlib.contextmanager
+def starts_held_up(box):
+    """The runtime reads /etc/passwd halfway through a start, so a FIFO there holds it up.
+
+    Yields an iterator whose next item comes once a start has got that far.
+    """
+    stall = "rm -f /etc/passwd; mkfifo /etc/passwd; echo laid; exec 3>/etc/passwd; echo met; cat"
+    with box.spawn(f"{stall}; rm /etc/passwd", stdin=True) as staller:
+        said = staller.stdout.lines()
+        assert next(said) == "laid"
+        yield said
+        staller.close_stdin()
+        staller.wait()
+
+
+def create_exec(dockerd, container):
+    created = dockerd.api.post(f"/containers/{container}/exec", json={"Cmd": ["true"]})
+    return f"/exec/{created.raise_for_status().json()['Id']}"
 
 
 def pause_often(box):
@@ -58,26 +101,98 @@ def test_a_pause_never_catches_a_connection_half_started(on_docker):
 
 
 def test_a_pause_gives_way_to_a_command_that_is_stuck_starting(on_docker, monkeypatch):
-    """The runtime reads /etc/passwd halfway through a start, so a FIFO there holds it up."""
-    stall = "rm -f /etc/passwd; mkfifo /etc/passwd; echo laid; exec 3>/etc/passwd; echo met; cat"
     monkeypatch.setattr(pauses, "_START_SECONDS", 2)
     with ThreadPoolExecutor() as threads, Sandbox.ephemeral(**on_docker) as box:
-        with box.spawn(f"{stall}; rm /etc/passwd", stdin=True) as staller:
-            said = staller.stdout.lines()
-            assert next(said) == "laid"
+        with starts_held_up(box) as said:
             command = threads.submit(sh, box, "echo started")
             assert next(said) == "met"
-            with pytest.raises(ProviderUnavailable, match="a command has been starting"):
+            with pytest.raises(ProviderUnavailable, match="a command is still starting"):
                 box.pause()
-            staller.close_stdin()
-            assert command.result() == "started"
+        assert command.result() == "started"
         box.pause()
         assert box.status == "paused"
+
+
+def test_a_pause_acts_on_no_answer_that_came_late(dockerd, on_docker, monkeypatch):
+    find = Engine.find
+
+    async def find_and_be_overtaken(engine, path, **options):
+        found = await find(engine, path, **options)
+        if path == f"{unstarted}/json" and not found["Running"]:
+            threads.submit(dockerd.api.post, f"{unstarted}/start", json={"Detach": True})
+            assert await anyio.to_thread.run_sync(next, said) == "met"
+            await anyio.sleep(pauses._UNCLAIMED_SECONDS)
+        return found
+
+    monkeypatch.setattr(pauses, "_START_SECONDS", 2)
+    with ThreadPoolExecutor() as threads, Sandbox.ephemeral(**on_docker) as box:
+        unstarted = create_exec(dockerd, dockerd.container_of(box))
+        monkeypatch.setattr(Engine, "find", find_and_be_overtaken)
+        with starts_held_up(box) as said, pytest.raises(ProviderUnavailable, match="starting"):
+            box.pause()
 
 
 def test_an_exec_that_was_never_started_does_not_prevent_a_pause(dockerd, on_docker):
     with Sandbox.ephemeral(**on_docker) as box:
         container = dockerd.container_of(box)
-        dockerd.api.post(f"/containers/{container}/exec", json={"Cmd": ["true"]}).raise_for_status()
+        create_exec(dockerd, container)
         box.pause()
         assert dockerd.details(container)["State"]["Paused"]
+
+
+def test_one_writers_stuck_command_freezes_no_other(dockerd, on_docker, drive, monkeypatch):
+    monkeypatch.setattr(pauses, "_START_SECONDS", 2)
+    writer = on_docker | {"drives": [drive.at("/all")]}
+    with (
+        ThreadPoolExecutor() as threads,
+        Sandbox.ephemeral(**writer) as stuck,
+        Sandbox.ephemeral(**writer),  # The newest is dealt with first.
+        starts_held_up(stuck) as said,
+    ):
+        threads.submit(sh, stuck, "true")
+        assert next(said) == "met"
+        began = time.time()
+        with pytest.raises(NoProviderAvailable, match=f"starting in .*{stuck.id[-12:]}"):
+            Sandbox.create(**on_docker, drives=[drive.at("/part", subpath="part")])
+        events = dockerd.api.get("/events", params={"since": began, "until": time.time()})
+        assert '"Action":"pause"' not in events.raise_for_status().text
+
+
+@pytest.fixture
+def end_while_awaited(dockerd, monkeypatch):
+    """Has a sandbox's container killed or removed as the wait for its commands ends."""
+    outwait = pauses.outwait_execs
+
+    def arrange(box, *command):
+        container = dockerd.container_of(box)
+
+        async def outwait_and_end(*arguments):
+            await outwait(*arguments)
+            await anyio.to_thread.run_sync(dockerd.cli, *command, container)
+
+        monkeypatch.setattr(pauses, "outwait_execs", outwait_and_end)
+
+    return arrange
+
+
+@pytest.mark.parametrize("ending", ["kill", "rm --force"])
+def test_a_subpath_is_mounted_though_a_writer_ends_meanwhile(
+    on_docker, drive, end_while_awaited, ending
+):
+    with Sandbox.ephemeral(**on_docker, drives=[drive.at("/all")]) as writer:
+        end_while_awaited(writer, *ending.split())
+        with Sandbox.ephemeral(**on_docker, drives=[drive.at("/part", subpath="part")]) as box:
+            assert sh(box, "echo mine >/part/file; cat /part/file") == "mine"
+
+
+@pytest.mark.parametrize(
+    ("call", "ending"),
+    [(Sandbox.pause, "kill"), (Sandbox.pause, "rm --force"), (Sandbox.fork, "rm --force")],
+)
+def test_a_sandbox_that_ends_before_its_pause_is_gone_and_no_outage(
+    on_docker, end_while_awaited, call, ending
+):
+    with Sandbox.ephemeral(**on_docker) as box:
+        end_while_awaited(box, *ending.split())
+        with pytest.raises(SandboxGone):
+            call(box)

@@ -96,13 +96,23 @@ class Container:
         """It is safe to pause inside the block. Until that ends, others wait and see no pause."""
         async with self.locked(pauses.LOCK):
             if self.status == "running" and not self.engine.is_podman:
-                await pauses.outwait_execs(self.engine, self.details["ExecIDs"] or [])
+                await pauses.outwait_execs(self.engine, self.details)
+                await self.refresh()
             yield
+
+    async def freeze(self) -> None:
+        """Pause it, inside `held`."""
+        try:
+            async with pauses.on_its_way():
+                await self.post("pause")
+        except EngineError:
+            await self._confirm_alive()
+            raise
 
     async def pause(self) -> None:
         async with self.held():
             if self.status != "paused":
-                await self.post("pause")
+                await self.freeze()
 
     async def resume(self) -> None:
         async with self.locked(pauses.LOCK):

@@ -56,9 +56,8 @@ class Drives:
                 await anyio.Path(self._root).mkdir(0o700, parents=True, exist_ok=True)
                 for key in sorted({drive.key for drive in request.drives.values()}):
                     await guards.enter_async_context(locked(self._root / f"{key}.mounting"))
-                for writer in await self._writers_above(subpaths, request.ref.ledger):
-                    with contextlib.suppress(SandboxGone):
-                        await guards.enter_async_context(_paused(writer))
+                writers = await self._writers_above(subpaths, request.ref.ledger)
+                await guards.enter_async_context(_paused(writers))
             for volume, subpath in subpaths:
                 if self._engine.is_podman:
                     await run_sync(_make_folder_directly, Path(volume["Mountpoint"]), subpath)
@@ -172,15 +171,22 @@ def _no_folder(subpath: str) -> Unsupported:
 
 
 @contextlib.asynccontextmanager
-async def _paused(container: Container) -> AsyncIterator[None]:
-    async with container.held():
-        if container.status != "running":
-            yield
-            return
-        try:
-            with anyio.CancelScope(shield=True):
-                await container.post("pause")
-            yield
-        finally:
-            with anyio.move_on_after(10, shield=True), contextlib.suppress(EngineError):
-                await container.post("unpause")
+async def _paused(containers: list[Container]) -> AsyncIterator[None]:
+    """All are held before any is paused, so that none stands frozen while another is waited for."""
+    async with contextlib.AsyncExitStack() as guards:
+        running = []
+        for container in containers:
+            with contextlib.suppress(SandboxGone):
+                await guards.enter_async_context(container.held())
+                if container.status == "running":
+                    running.append(container)
+        for container in running:
+            guards.push_async_callback(_unpause, container)
+            with anyio.CancelScope(shield=True), contextlib.suppress(SandboxGone):
+                await container.freeze()
+        yield
+
+
+async def _unpause(container: Container) -> None:
+    with anyio.move_on_after(10, shield=True), contextlib.suppress(EngineError):
+        await container.post("unpause")

@@ -15,7 +15,7 @@ from anyio.to_thread import run_sync
 from sandlease.contract import Ref
 from sandlease.errors import InUse, InvalidArgument, SnapshotNotFound, Unsupported
 from sandlease.images.reference import parse_reference
-from sandlease.providers.docker import names
+from sandlease.providers.docker import names, pauses
 from sandlease.providers.docker.blueprint import GVISOR_KEEPS_FILES
 from sandlease.providers.docker.container import Container
 from sandlease.providers.docker.engine import Engine, EngineError, Json
@@ -62,7 +62,7 @@ class Snapshots:
         query = {"container": container.id, "repo": repository, "tag": tag}
         if self._engine.is_podman:  # which ignores the body
             query["changes"] = _as_instructions(restored)
-        async with container.held():
+        async with container.held(), pauses.on_its_way():
             await self._unfinished(snapshot).write_text(container.id)
             query["pause"] = "1" if container.status == "running" else "0"
             made = await self._engine.call(
