@@ -68,7 +68,7 @@ class Hardware(Struct, frozen=True, kw_only=True):
         kernel = f"console={host.console} {'mitigations=off ' if emulated else ''}{_KERNEL_OPTIONS}"
         options = [
             ("-machine", f"{host.machine},memory-backend=ram,dump-guest-core=off,mem-merge=off"),
-            ("-accel", "tcg,tb-size=128" if emulated else self.accelerator),
+            ("-accel", _EMULATION if emulated else self.accelerator),
             ("-cpu", host.emulated_cpu if emulated else "host"),
             ("-smp", str(self.cpus)),
             ("-m", f"{self.ram // _MIB}M"),
@@ -102,6 +102,8 @@ class Hardware(Struct, frozen=True, kw_only=True):
         return [self.qemu, *flags, *(word for option in options for word in option)]
 
 
+# With a thread for each processor, QEMU 7.2 at times crashes or hangs while the guest boots.
+_EMULATION = "tcg,thread=single,tb-size=128"
 # A panic reboots at once, which ends QEMU. Timer checks fail at random on a busy host.
 _KERNEL_OPTIONS = (
     "quiet panic=-1 oops=panic no_timer_check cryptomgr.notests "
