@@ -145,9 +145,10 @@ def test_one_writers_stuck_command_freezes_no_other(dockerd, on_docker, drive, m
     writer = on_docker | {"drives": [drive.at("/all")]}
     with (
         ThreadPoolExecutor() as threads,
-        Sandbox.ephemeral(**writer) as stuck,
-        Sandbox.ephemeral(**writer),  # The newest is dealt with first.
-        starts_held_up(stuck) as said,
+        Sandbox.ephemeral(**writer) as one,
+        Sandbox.ephemeral(**writer) as other,
+        # Writers are dealt with in the order of their ids, and the stuck one must come last.
+        starts_held_up(stuck := max(one, other, key=lambda box: box.id)) as said,
     ):
         threads.submit(sh, stuck, "true")
         assert next(said) == "met"
