@@ -10,10 +10,15 @@ if TYPE_CHECKING:
 
 
 class SandleaseError(Exception):
-    """`code` is stable across releases. `retryable` says whether the same call may work later."""
+    """`code` is stable across releases. `retryable` says whether the same call may work later.
+
+    From a command, an error is `retryable` only if the command is known not to have begun.
+    """
 
     code = "SANDLEASE_ERROR"
     retryable = False
+    never_ran = False
+    """The command that met this error is known not to have begun."""
 
 
 class InvalidArgument(SandleaseError, ValueError):
@@ -75,7 +80,7 @@ class AccessDenied(SandleaseError):
 class SandboxGone(SandleaseError):
     """The sandbox died or was destroyed. `cause` is the entry in its history that says why.
 
-    It is `retryable` when the sandbox was restarted and only this call was lost.
+    It is `retryable` when the sandbox was restarted and the call is safe to repeat.
     """
 
     code = "SANDBOX_GONE"
@@ -90,6 +95,14 @@ class SandboxGone(SandleaseError):
 
 class SandboxPaused(SandleaseError):
     code = "SANDBOX_PAUSED"
+
+
+class LimitReached(SandleaseError):
+    """Nothing was started, for want of processes in the sandbox or of file descriptors here."""
+
+    code = "LIMIT_REACHED"
+    retryable = True
+    never_ran = True
 
 
 class CommandError(SandleaseError):

@@ -2,7 +2,7 @@
 
 from sandlease.contract.catalog import Catalog
 from sandlease.contract.files import Files
-from sandlease.contract.process import Command, Exit, Output, Process, Terminal
+from sandlease.contract.process import Command, Exit, Output, Process, Terminal, never_ran
 from sandlease.contract.provider import Provider, secret
 from sandlease.contract.values import Capability, Created, Fault, Ref, Request, State
 from sandlease.model.image import Accepts
@@ -28,5 +28,6 @@ __all__ = [
     "Spec",
     "State",
     "Terminal",
+    "never_ran",
     "secret",
 ]

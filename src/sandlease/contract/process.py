@@ -1,12 +1,14 @@
 """A command inside a sandbox, as a provider runs it."""
 
 from abc import ABC, abstractmethod
-from typing import Literal
+from typing import Literal, TypeVar
 
 from msgspec import Struct
 
 from sandlease.contract.values import Fault
-from sandlease.errors import Unsupported
+from sandlease.errors import SandleaseError, Unsupported
+
+E = TypeVar("E", bound=SandleaseError)
 
 
 class Terminal(Struct, frozen=True):
@@ -18,7 +20,8 @@ class Command(Struct, frozen=True, kw_only=True):
     """A program to start.
 
     A program that is missing exits with 127. One that can't be executed, or whose `cwd` is
-    missing, exits with 126. Either way stderr names what was wrong.
+    missing, exits with 126. Either way stderr names what was wrong. One that the sandbox has no
+    room to start has no exit: that is `LimitReached`.
     """
 
     argv: tuple[str, ...]
@@ -32,6 +35,9 @@ class Command(Struct, frozen=True, kw_only=True):
     """When false, the command reads end-of-file at once."""
     terminal: Terminal | None = None
     """Run on a PTY, whose output all counts as stdout."""
+    timeout: float | None = None
+    """The core kills it after this many seconds. So does a provider that can, since the caller
+    may be dead by then."""
 
 
 class Output(Struct, frozen=True):
@@ -44,19 +50,35 @@ class Exit(Struct, frozen=True):
     """128 + N after signal N."""
     faults: tuple[Fault, ...] = ()
     """What the sandbox did to the command, such as OUT_OF_MEMORY or DISK_FULL."""
+    timed_out: bool = False
+    """The provider killed it at `Command.timeout`."""
+    truncated: bool = False
+    """Its children were still writing when the provider stopped reading."""
+
+
+def never_ran(error: E) -> E:
+    """Mark an error as having come before the command began. No other is `retryable`."""
+    error.never_ran = True
+    return error
 
 
 class Process(ABC):
     """A started command. One task receives while others send, signal or kill."""
 
+    @property
+    def has_exited(self) -> bool:
+        """The command is known to have ended, so its timeout no longer applies."""
+        return False
+
     @abstractmethod
     async def receive(self) -> Output | Exit:
         """Return the next output, and last of all the exit.
 
-        The exit comes as soon as the command itself ends and what it wrote has been returned.
-        Background children live on, and their later output is thrown away. Buffer only a bounded
-        amount, so that a slow caller slows the command. If the sandbox dies under the command,
-        raise `SandboxGone` and never make up an exit code.
+        The exit comes once the command has ended and its outputs have closed. Children that hold
+        them open delay it by 2 s at most, and by far less if they are idle. They live on, and
+        their later output is thrown away. Buffer only a bounded amount, so that a slow caller
+        slows the command. If the sandbox dies under the command, raise `SandboxGone` and never
+        make up an exit code.
         """
 
     @abstractmethod

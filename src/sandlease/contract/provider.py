@@ -154,6 +154,14 @@ class Provider(_Settings, ABC):
         """Drop the connections that this process keeps to a sandbox. It may be used again."""
         return
 
+    async def set_deadlines(
+        self, ref: Ref, expires_at: float | None, idle_timeout: float | None
+    ) -> None:
+        """For a provider whose sandboxes can end themselves with no warden alive: do so a little
+        after this Unix time, or after that many seconds without use. This call counts as use.
+        """
+        return
+
     async def diagnose(self) -> list[Check]:
         """Try each prerequisite for real, for `sandlease doctor`."""
         return []

@@ -59,6 +59,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """Seconds until the provider should delete it unasked. None asks for the longest it allows."""
     owner_pid: int | None = None
     """The process to watch, for a provider that `watches_owner`."""
+    lasting: bool = False
+    """The sandbox is to be persistent, so its files must outlast a power cut."""
     snapshot: Ref | None = None
     """The snapshot to start from, in place of `spec.image`."""
     drives: dict[str, Ref] = {}
