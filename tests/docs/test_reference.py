@@ -10,9 +10,9 @@ import pytest
 import sandlease
 from sandlease.contract import Capability
 from tests.docs.pages import MEASUREMENTS, PAGES, read
-from tests.docs.surface import PROVIDERS, released
+from tests.docs.surface import PROVIDERS, today
+from tests.support.requirements import require_modules
 
-SURFACE = released()
 MANUAL = [page for page in PAGES if page not in MEASUREMENTS]
 CONTRACT = "docs/writing-a-provider.md"
 COMMON_SETTINGS = ["create_timeout", "rolling_deadline", "settling_time"]
@@ -40,7 +40,7 @@ def provider_class(name):
 
 
 def test_every_name_member_and_argument_of_the_library_is_described():
-    lines = (re.sub(r": (the sync twin|as in).*|=<factory>", "", x) for x in SURFACE["sandlease"])
+    lines = (re.sub(r": (the sync twin|as in).*|=<factory>", "", x) for x in today("sandlease"))
     names = words(" ".join(lines)) - {"class", "async", "b", "Exception", "RuntimeWarning"}
     assert names - words(code_in(*MANUAL)) == set()
 
@@ -53,7 +53,7 @@ def test_every_name_for_providers_is_described(module):
 
 def test_every_member_of_a_provider_and_every_capability_is_described():
     members = {name for name in dir(sandlease.Provider) if not name.startswith("_")}
-    tunable = words(SURFACE["sandlease.testing"][0]) - {"class"}
+    tunable = words(today("sandlease.testing")[0]) - {"class"}
     wanted = {*members, *Capability.__members__, *tunable} - set(COMMON_SETTINGS)
     assert wanted - words(code_in(CONTRACT)) == set()
 
@@ -90,20 +90,21 @@ def test_the_table_of_exceptions_matches_the_code():
 def test_every_command_and_flag_is_described_and_no_other():
     pages = [f"docs/{name}.md" for name in ("cli", "images", "server", "providers/vm")]
     code = code_in(*pages)
-    for line in SURFACE["cli"]:
+    for line in today("cli"):
         assert re.match(r"sandlease ?([a-z ]*)", line)[1].strip() in code
-    flags = {word for word in words(" ".join(SURFACE["cli"])) if word.startswith("-")}
+    flags = {word for word in words(" ".join(today("cli"))) if word.startswith("-")}
     assert flags - words(code) == set()
     named = {word for word in words(code_in(*pages[:3])) if word.startswith("--")}
     assert named - flags == {"--help"}
 
 
 def test_the_table_of_routes_matches_the_code():
+    require_modules("fastapi", "prometheus_client")
     described = {"GET /metrics"}
     for paths, methods, _ in rows("docs/server.md", "| Under `/v1`"):
         for path in paths.replace("…", "/sandboxes/{sandbox}").split("`, `"):
             described |= {f"{method} /v1{path}" for method in methods.split(", ")}
-    assert described == {line.partition("  ")[0] for line in SURFACE["routes"]}
+    assert described == {line.partition("  ")[0] for line in today("routes")}
 
 
 @pytest.mark.parametrize("name", PROVIDERS)

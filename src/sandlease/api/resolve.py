@@ -18,7 +18,7 @@ from sandlease.model.image import Image
 from sandlease.model.options import OPTIONS, parse_spec, refuse_unknown
 from sandlease.model.records import SnapshotInfo
 from sandlease.model.spec import DriveMount, Isolation, Mount, Port, Restart, Spec
-from sandlease.model.units import Size
+from sandlease.model.units import Duration, Size
 
 _cores: dict[tuple[int, Path], Core] = {}
 
@@ -34,9 +34,11 @@ class SpecOptions(TypedDict, total=False):
     workdir: str | None
     user: str | int | None
     setup: str | os.PathLike[str] | None
+    setup_timeout: Duration | None
     cache_setup: bool | None
     cpus: float | None
     memory: Size | None
+    disk: Size | None
     pids: int | None
     network: str | Sequence[str] | None
     ports: Sequence[Port | int | str] | None

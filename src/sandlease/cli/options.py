@@ -92,9 +92,11 @@ def spec_options(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option(
             "--setup-file", type=click.Path(path_type=Path), help="A script to run first."
         ),
+        click.option("--setup-timeout", metavar="TIME", help="Fail a longer setup. Default: 1h."),
         click.option("--cache-setup", is_flag=True, help="Reuse an identical setup's result."),
         click.option("--cpus", type=float, help="A CPU limit, in cores."),
         click.option("-m", "--memory", metavar="SIZE", help="A memory limit, such as 512MiB."),
+        click.option("--disk", metavar="SIZE", help="A limit on what it writes, such as 10GiB."),
         click.option("--pids", type=int, help="A limit on processes."),
         click.option("--network", type=click.Choice(["none", "public"]), help="Default: none."),
         click.option("--allow", multiple=True, metavar="HOST", help="A host that it may reach."),

@@ -16,6 +16,7 @@ class Capability(enum.StrEnum):
     PTY = "pty"
     CPUS = "cpus"
     MEMORY = "memory"
+    DISK = "disk"
     PIDS = "pids"
     PUBLIC_NETWORK = "public network"
     ALLOW_LIST = "network allow-list"

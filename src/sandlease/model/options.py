@@ -19,7 +19,7 @@ from sandlease.model.attachments import (
 from sandlease.model.image import parse_image
 from sandlease.model.network import parse_network
 from sandlease.model.spec import Isolation, Restart, Spec
-from sandlease.model.units import parse_size
+from sandlease.model.units import parse_duration, parse_size
 
 MAX_NAME = 128
 MAX_LABELS = 64
@@ -186,9 +186,11 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "workdir": lambda path: guest_path(path, "workdir"),
     "user": parse_user,
     "setup": parse_setup,
+    "setup_timeout": lambda time: parse_duration(time, "setup_timeout"),
     "cache_setup": _one_of("cache_setup", (True, False)),
     "cpus": _parse_cpus,
     "memory": lambda size: parse_size(size, "memory"),
+    "disk": lambda size: parse_size(size, "disk"),
     "pids": lambda count: parse_count(count, "pids", 1, 4_000_000),
     "network": parse_network,
     "ports": parse_ports,

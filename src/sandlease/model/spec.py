@@ -12,6 +12,8 @@ Restart = Literal["never", "on-failure"]
 # An allow-list holds rules that `sandlease.model.network` has checked.
 Network = Literal["none", "public"] | tuple[str, ...]
 
+SETUP_TIMEOUT = 3600.0
+
 
 class Port(Struct, frozen=True):
     """A guest port published on this machine. A `host` of 0 asks for any free port."""
@@ -53,9 +55,11 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     workdir: str | None = None
     user: str | None = None
     setup: str | None = None
+    setup_timeout: float = SETUP_TIMEOUT
     cache_setup: bool = False
     cpus: float | None = None
     memory: int | None = None
+    disk: int | None = None
     pids: int | None = None
     network: Network = "none"
     ports: tuple[Port, ...] = ()

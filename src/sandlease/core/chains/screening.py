@@ -62,6 +62,7 @@ def _asked_for(spec: Spec) -> dict[Capability, object]:
         Capability.USER: spec.user,
         Capability.CPUS: spec.cpus,
         Capability.MEMORY: spec.memory,
+        Capability.DISK: spec.disk,
         Capability.PIDS: spec.pids,
         Capability.PUBLIC_NETWORK: spec.network == "public",
         Capability.ALLOW_LIST: isinstance(spec.network, tuple),

@@ -13,7 +13,7 @@ from sandlease.ledger import storage
 from sandlease.ledger.rows import RESOURCES, STORAGE, StorageKind, StorageRow
 from sandlease.ledger.table import Db
 from sandlease.model.records import DriveRule
-from sandlease.model.spec import DriveMount, Spec
+from sandlease.model.spec import SETUP_TIMEOUT, DriveMount, Spec
 
 
 def needed_by(db: Db, bound: Bound, spec: Spec) -> list[StorageRow]:
@@ -54,7 +54,9 @@ def cached_setup_name(bound: Bound, image_id: str, spec: Spec) -> str:
     """The snapshot that holds this setup's result. The ledger's id salts the secrets in `env`."""
     # On a server this label names the token, and what one token's setup made is its own.
     owner = {key: text for key, text in spec.labels.items() if key == "sandlease.owner"}
-    relevant = structs.replace(spec, image=None, labels=owner, ports=(), restart="never")
+    relevant = structs.replace(
+        spec, image=None, labels=owner, ports=(), restart="never", setup_timeout=SETUP_TIMEOUT
+    )
     inputs = (bound.ledger.id, bound.scope, bound.stored, image_id, relevant)
     return f"setup-{hashlib.sha256(msgspec.json.encode(inputs, order='sorted')).hexdigest()[:24]}"
 

@@ -74,7 +74,7 @@ class DockerProvider(Provider):
     cgroup_parent: str | None = None
     settling_time: float = 5.0
 
-    capabilities = frozenset(Capability)
+    capabilities = frozenset(Capability) - {Capability.DISK}
     isolation = "gvisor"
     container_accepts = Accepts.LOADABLE
     environment = ("DOCKER_", *HOST_VARIABLES)

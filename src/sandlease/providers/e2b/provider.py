@@ -32,7 +32,12 @@ class E2bProvider(HostedProvider):
     settling_time: float = 30.0
 
     environment = ("E2B_",)
-    capabilities = frozenset(Capability) - {Capability.PIDS, Capability.MOUNTS, Capability.RESTART}
+    capabilities = frozenset(Capability) - {
+        Capability.DISK,
+        Capability.PIDS,
+        Capability.MOUNTS,
+        Capability.RESTART,
+    }
     _passes_env = False
     _check_name = "E2B's API"
     _check_fix = "check E2B_API_KEY and the network"

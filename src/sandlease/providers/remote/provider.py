@@ -68,7 +68,7 @@ class RemoteProvider(Provider):
     settling_time: float = 2.0
 
     # All that a server can pass on. It refuses by name what its own providers lack.
-    capabilities = frozenset(Capability) - {Capability.MOUNTS}
+    capabilities = frozenset(Capability) - {Capability.DISK, Capability.MOUNTS}
     isolation = "vm"
     environment = ("SSL_CERT_",)
 
