@@ -53,7 +53,7 @@ async def test_doctor_runs_a_sandbox_and_leaves_nothing(home):
     checks = await provider.diagnose()
     await provider.aclose()
     assert "sandbox" in [check.name for check in checks]
-    assert all(check.ok for check in checks)
+    assert not any(check.failed for check in checks)
     assert not folders(home)
 
 

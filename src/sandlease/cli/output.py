@@ -49,8 +49,9 @@ def print_fields(fields: Mapping[str, object]) -> None:
 
 def print_checks(checks: Iterable[Check]) -> None:
     for check in checks:
-        mark = click.style("ok  ", fg="green") if check.ok else click.style("FAIL", fg="red")
-        click.echo(f"{mark}  {check.name}: {check.detail}")
+        problem = ("FAIL", "red") if check.failed else ("warn", "yellow")
+        mark, colour = ("ok  ", "green") if check.ok else problem
+        click.echo(f"{click.style(mark, fg=colour)}  {check.name}: {check.detail}")
         if check.fix and not check.ok:
             click.echo(f"      fix: {check.fix}")
 

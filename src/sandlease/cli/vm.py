@@ -39,4 +39,4 @@ def prepare(packages: Path | None, name: str) -> None:
     click.echo("Booting a guest", err=True)
     checks = wait(provider.diagnose())
     print_checks(checks)
-    sys.exit(0 if all(check.ok for check in checks) else 1)
+    sys.exit(1 if any(check.failed for check in checks) else 0)

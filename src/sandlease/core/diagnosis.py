@@ -3,7 +3,7 @@
 import contextlib
 
 import anyio
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from sandlease.core.chains.chain import Chain
 from sandlease.core.chains.registry import Bound, Broken, as_ours, broken_plugins
@@ -54,7 +54,7 @@ async def examine_machine(core: Core, chain: Chain) -> tuple[list[Check], bool]:
     working = []
     for member in chain.members:
         own = await _examine_provider(member)
-        checks += [Check(f"{member.name}: {c.name}", c.ok, c.detail, c.fix) for c in own]
+        checks += [structs.replace(each, name=f"{member.name}: {each.name}") for each in own]
         if isinstance(member, Bound) and not await refusal(member, Spec()):
             working.append(member)
     if not working:
@@ -96,6 +96,6 @@ async def _examine_provider(member: Bound | Broken) -> list[Check]:
             checks = await member.provider.diagnose()
     except Exception as error:
         return [Check("diagnosis", False, str(as_ours(error)))]
-    if all(check.ok for check in checks) and (refused := await refusal(member, Spec())):
+    if not any(check.failed for check in checks) and (refused := await refusal(member, Spec())):
         return [*checks, Check("ready", False, str(refused))]
     return checks or [Check("ready", True, "it accepts a plain sandbox")]

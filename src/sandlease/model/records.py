@@ -158,3 +158,9 @@ class Check(Struct, frozen=True):
     ok: bool
     detail: str
     fix: str | None = None
+    optional: bool = False
+    """Sandboxes run without it, so when it isn't `ok` that is a warning and no failure."""
+
+    @property
+    def failed(self) -> bool:
+        return not (self.ok or self.optional)

@@ -16,7 +16,8 @@ async def diagnose(engine: Engine, gvisor_runtime: str) -> list[Check]:
         limited = Spec(memory=1 << 30, cpus=1, pids=100)
         refuse_the_unenforceable(limited, engine, info, gvisor_runtime)
     except Unsupported as error:
-        return [answers, Check("limits", False, *str(error).split(": ", 1))]
+        cause, _, fix = str(error).partition(": ")
+        return [answers, Check("limits", False, cause, fix or None, optional=True)]
     return [answers, Check("limits", True, "it enforces memory, cpus and pids")]
 
 

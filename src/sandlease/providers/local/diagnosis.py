@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Awaitable
 
 import anyio
+from msgspec import structs
 
 from sandlease.contract import Check, Command, Exit, Provider, Ref, Request, Spec
 from sandlease.errors import SandleaseError, Unsupported
@@ -44,8 +45,7 @@ async def diagnose(provider: Provider, server: ForkServer) -> list[Check]:
         ("memory and CPU limits", Spec(memory=256 << 20, cpus=1), "ran inside a cgroup"),
     ):
         if not await passes(name, _try(provider, spec), detail):
-            failure = checks.pop()
-            checks.append(Check(name, True, f"unavailable: {failure.detail}", failure.fix))
+            checks[-1] = structs.replace(checks[-1], optional=True)
 
     for ref in await provider.find(_LEDGER):
         with contextlib.suppress(SandleaseError):

@@ -98,7 +98,7 @@ class Host:
             return [*checks, Check(name, False, problem, f"{_ENABLE_IT}, or {_ALLOW_EMULATION}")]
         else:
             warning = "guests are emulated, which is slow and no security boundary"
-            checks.append(Check(name, True, f"{problem}, so {warning}"))
+            checks.append(Check(name, False, f"{problem}, so {warning}", _ENABLE_IT, optional=True))
 
         from sandlease.providers.vm.templates import ensure_template
 
