@@ -105,6 +105,12 @@ class LimitReached(SandleaseError):
     never_ran = True
 
 
+class OutOfDescriptors(LimitReached):
+    """The one limit that passes by itself, as other calls end, and so is worth waiting out."""
+
+    never_ran = False  # a look at a command's sandbox can meet it too
+
+
 class CommandError(SandleaseError):
     """A command went wrong in a healthy sandbox. `result` holds what it printed."""
 

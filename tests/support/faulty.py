@@ -26,6 +26,7 @@ from sandlease.contract import (
     Ref,
     State,
     secret,
+    never_ran,
 )
 from sandlease.contract.shell import Exec, Shell
 
@@ -205,7 +206,7 @@ class FaultyProvider(Provider):
         await self._call("start", ref.key)
         state = await self.inspect(ref)
         if state is None or state.phase != "running":
-            raise sandlease.SandboxGone("it doesn't answer")
+            raise never_ran(sandlease.SandboxGone("it doesn't answer"))
         return await Shell(_HostExec.open, passes_env=True).start(command)
 
     def files(self, ref, user):

@@ -19,7 +19,7 @@ def test_a_panic_is_restarted_on_the_same_files(vm_provider):
     with Sandbox.ephemeral(provider=vm_provider, restart="on-failure") as box:
         with pytest.raises(SandboxGone, match="kernel panicked: sysrq") as raised:
             box.run(f"echo kept >file; sync; {PANIC}")
-        assert raised.value.retryable
+        assert not raised.value.retryable  # the command had run
         assert box.run("cat file").stdout == "kept\n"
         assert history(box) == [("VM_EXITED", False, 1)]
 

@@ -119,7 +119,7 @@ class AsyncSandbox(Undoable):
         connection = await connect(await current_core(), _reference(name_or_id))
         try:
             if script:
-                await commands.run_setup(connection, script)
+                await commands.run_setup(connection, script, connection.spec.setup_timeout)
         except BaseException:
             await connection.disconnect()
             raise

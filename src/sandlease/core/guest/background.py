@@ -6,6 +6,7 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 
 import anyio
+from msgspec import structs
 
 from sandlease.contract import Command, Exit, Output, Process
 from sandlease.core.guest import commands
@@ -48,7 +49,9 @@ class Background:
 
     async def start(self, command: Command) -> None:
         self._has_stdin = command.stdin
-        self.connection.core.in_background(self._pump(command))
+        self.connection.core.in_background(
+            self._pump(structs.replace(command, timeout=self._timeout))
+        )
         with anyio.CancelScope(shield=True):
             await self._until(lambda: self._started or self._finished)
         if self._error and not self._started:
@@ -141,9 +144,7 @@ class Background:
                     self._process = await commands.start(stack, connection, command)
                     self._started = True
                     self._notify()
-                    self.ending, self._timed_out = await commands.follow(
-                        connection, self._process, self._store, self._timeout
-                    )
+                    await self._follow()
             if self.ending is None:
                 await connection.require_unharmed(connection.record.row.instance)
                 raise NotReady("this handle was disconnected, and the process was left running")
@@ -153,6 +154,16 @@ class Background:
             connection.on_disconnect.discard(self._scope.cancel)
             self._finished = True
             self._notify()
+
+    async def _follow(self) -> None:
+        try:
+            self.ending, self._timed_out = await commands.follow(
+                self.connection, self._process, self._store, self._timeout
+            )
+        except Exception as error:
+            if self._timeout:  # which it must not outlive
+                await commands.abandon(self._process, error)
+            raise
 
     async def _store(self, output: Output) -> None:
         buffer = self._buffers[output.stream]

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import random
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import IO
@@ -16,8 +17,10 @@ from sandlease.core.guest.connection import Connection
 from sandlease.errors import (
     CommandTimeout,
     InvalidArgument,
+    OutOfDescriptors,
     ProviderUnavailable,
     SandboxGone,
+    SandleaseError,
     SetupFailed,
 )
 from sandlease.model.options import MAX_SCRIPT_BYTES, check_string, parse_env, parse_user
@@ -33,7 +36,14 @@ MAX_ARGV_BYTES = 1536 * 1024
 CHUNK = 1 << 20
 _SCRIPT_PIECE = 30_000  # characters, so at most 120 kB
 TIME_TO_DIE = 30.0
+_TIME_TO_START = 120.0
+_WAIT_FOR_DESCRIPTORS = 30.0
 _RUN_STDIN = 'f=$(mktemp) && cat >"$f" && chmod +x "$f" && "$f"; s=$?; rm -f "$f"; exit $s'
+
+
+class _Starts:
+    latest = 0.0
+    """When a command last started. Descriptors belong to the process, whatever the sandbox."""
 
 
 class Tail:
@@ -92,12 +102,11 @@ async def run(
         tails[output.stream].add(output.data)
 
     async with contextlib.AsyncExitStack() as stack:
-        process = await start(stack, connection, command)
+        process = await start(stack, connection, structs.replace(command, timeout=timeout))
         try:
             ending, timed_out = await follow(connection, process, keep, timeout, chunks)
         except BaseException as error:
-            if not isinstance(error, SandboxGone):
-                await kill_quietly(process)
+            await abandon(process, error)
             raise
     result = result_of(ending, tails["stdout"], tails["stderr"])
     if timed_out:
@@ -105,14 +114,19 @@ async def run(
     return result
 
 
-async def run_setup(connection: Connection, script: str) -> None:
+async def run_setup(connection: Connection, script: str, timeout: float) -> None:
     """Shell text runs under `sh -e`. A script with a `#!` line runs as it says."""
     if script.startswith("#!"):
-        result = await run(connection, build_command(connection, _RUN_STDIN, stdin=True), script)
+        command, input = build_command(connection, _RUN_STDIN, stdin=True), script
     else:
-        command = build_command(connection, script)
+        command, input = build_command(connection, script), None
         shell, _, *arguments = command.argv
-        result = await run(connection, structs.replace(command, argv=(shell, "-ec", *arguments)))
+        command = structs.replace(command, argv=(shell, "-ec", *arguments))
+    try:
+        result = await run(connection, command, input, timeout)
+    except CommandTimeout as error:
+        late = f"setup was killed after {timeout:g} s (raise setup_timeout if it needs longer)"
+        raise SetupFailed(late + last_words(error.result), error.result) from None
     if result.exit_code:
         raise SetupFailed(f"setup exited with {result.exit_code}{last_words(result)}", result)
 
@@ -120,29 +134,61 @@ async def run_setup(connection: Connection, script: str) -> None:
 async def start(
     stack: contextlib.AsyncExitStack, connection: Connection, command: Command
 ) -> Process:
-    """Start a command that counts as activity until the stack closes."""
+    """Start a command that counts as activity until the stack closes.
+
+    Once it may have begun, no error that leaves the stack is `retryable`.
+    """
+    may_have_begun = False
+
+    def forbid_retry(_: object, error: BaseException | None, __: object) -> None:
+        if may_have_begun and isinstance(error, SandleaseError) and not error.never_ran:
+            error.retryable = False
 
     async def once() -> Process:
+        nonlocal may_have_begun
         async with contextlib.AsyncExitStack() as attempt:
             await attempt.enter_async_context(connection.in_use())
-            # Not cancelled halfway, which could leave a command that nobody can kill.
-            with anyio.CancelScope(shield=True, deadline=anyio.current_time() + 120):
-                try:
-                    process = await connection.provider.start(connection.ref, command)
-                except OSError as error:
-                    raise as_ours(error) from error
-                attempt.push_async_callback(_close, process)
-                await stack.enter_async_context(attempt.pop_all())
-                return process
-            raise as_ours(TimeoutError("the command didn't start within 120 s"))
+            may_have_begun = True
+            try:
+                process = await _start_when_possible(connection, command)
+            except SandleaseError as error:
+                may_have_begun = not error.never_ran
+                raise
+            attempt.push_async_callback(_close, process)
+            stack.push_async_exit(attempt.pop_all())
+            return process
         raise AssertionError("nothing in the stack swallows an exception")
 
+    stack.push(forbid_retry)
     try:
         return await once()
     except SandboxGone as error:
-        if not (error.retryable and error.cause):
+        if may_have_begun or not (error.retryable and error.cause):
             raise
     return await once()  # it was dead before the command began, and has been restarted
+
+
+async def _start_when_possible(connection: Connection, command: Command) -> Process:
+    """Wait for descriptors for as long as this process's other commands keep getting some."""
+    began, delay = anyio.current_time(), 0.01
+    while True:
+        # Not cancelled halfway, which could leave a command that nobody can kill.
+        with anyio.move_on_after(_TIME_TO_START, shield=True) as scope:
+            try:
+                process = await connection.provider.start(connection.ref, command)
+            except OutOfDescriptors as error:
+                since = max(began, _Starts.latest)
+                if not error.never_ran or anyio.current_time() > since + _WAIT_FOR_DESCRIPTORS:
+                    raise
+            except OSError as error:
+                raise as_ours(error) from error
+            else:
+                _Starts.latest = anyio.current_time()
+                return process
+        if scope.cancelled_caught:
+            raise ProviderUnavailable(f"the command didn't start within {_TIME_TO_START:g} s")
+        delay = min(delay * 2, 1)
+        await anyio.sleep(random.uniform(0, delay))
 
 
 async def follow(
@@ -164,6 +210,8 @@ async def follow(
     async def enforce(seconds: float) -> None:
         nonlocal timed_out
         await anyio.sleep(seconds)
+        if process.has_exited:
+            return
         timed_out = True
         helpers.cancel_scope.deadline = anyio.current_time() + TIME_TO_DIE
         await process.kill()
@@ -184,6 +232,9 @@ async def follow(
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
+    if ending and ending.timed_out and not timed_out:
+        timed_out = True
+        await kill_quietly(process)  # to know that its last descendant has gone
     if ending and ending.faults:
         await connection.note(*ending.faults)
     if ending is None or timed_out or ending.code == 128 + signal.SIGKILL:
@@ -199,7 +250,7 @@ def result_of(ending: Exit, stdout: Tail, stderr: Tail) -> Result:
         exit_code=ending.code,
         stdout_bytes=bytes(stdout.data),
         stderr_bytes=bytes(stderr.data),
-        truncated=stdout.truncated or stderr.truncated,
+        truncated=stdout.truncated or stderr.truncated or ending.truncated,
         out_of_memory=any(fault.code == "OUT_OF_MEMORY" for fault in ending.faults),
     )
 
@@ -209,9 +260,14 @@ def timeout_error(timeout: float | None, result: Result) -> CommandTimeout:
 
 
 def last_words(result: Result) -> str:
-    """The end of a command's output, for an error message."""
-    tail = (result.stderr_bytes.strip() or result.stdout_bytes.strip())[-800:]
-    return f":\n{tail.decode(errors='replace')}" if tail else ""
+    """The end of a command's output, for an error message. The cause may be in either stream."""
+    tails = {
+        name: data.strip()[-800:].decode(errors="replace")
+        for name, data in (("stdout", result.stdout_bytes), ("stderr", result.stderr_bytes))
+    }
+    if all(tails.values()):
+        return ":" + "".join(f"\n[{name}]\n{tail}" for name, tail in tails.items())
+    return "".join(f":\n{tail}" for tail in tails.values() if tail)
 
 
 def chunks_of(content: Content) -> AsyncIterator[bytes]:
@@ -244,8 +300,13 @@ def chunks_of(content: Content) -> AsyncIterator[bytes]:
     return chunks(content)
 
 
-async def kill_quietly(process: Process) -> None:
-    with anyio.move_on_after(TIME_TO_DIE, shield=True), contextlib.suppress(Exception):
+async def abandon(process: Process, why: BaseException) -> None:
+    """Kill a command that can't be followed any more. Its stream may be all that broke."""
+    await kill_quietly(process, 2.0 if isinstance(why, SandboxGone) else TIME_TO_DIE)
+
+
+async def kill_quietly(process: Process, patience: float = TIME_TO_DIE) -> None:
+    with anyio.move_on_after(patience, shield=True), contextlib.suppress(Exception):
         await process.kill()
 
 

@@ -18,6 +18,7 @@ from sandlease.core.lifecycle import health, teardown
 from sandlease.core.lifecycle.leases import holding
 from sandlease.errors import (
     InvalidArgument,
+    LimitReached,
     NotReady,
     ProviderUnavailable,
     SandboxGone,
@@ -115,7 +116,7 @@ class Connection:
                 await self.require_unharmed(instance)
             message = f"the connection to sandbox {self.id} broke, though it still runs: {error}"
             raise SandboxGone(message, retryable=True) from error
-        except ProviderUnavailable as error:
+        except (ProviderUnavailable, LimitReached) as error:
             await health.note_outage(self.core, self.bound, self.id, error)
             raise
         except (SandleaseError, OSError):

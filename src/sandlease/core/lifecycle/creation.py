@@ -141,7 +141,7 @@ def _note_refusal(db: Db, sandbox_id: str, fault: Fault, cooling: Scope | None) 
 
 async def _set_up(connection: Connection, served: Served) -> None:
     if served.setup:
-        await run_setup(connection, served.setup)
+        await run_setup(connection, served.setup, connection.spec.setup_timeout)
     if served.cache_as:
         with contextlib.suppress(NameTaken):  # an identical create got there first
             await take_snapshot(connection, served.cache_as, {})
