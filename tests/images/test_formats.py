@@ -17,6 +17,7 @@ import pytest
 
 from sandlease import Image, Sandbox
 from sandlease.images import IdMap, inventory
+from tests.support.requirements import require_root
 
 APP = "example.com/app:1"
 ROOT = IdMap(((0, 0, 1),), ((0, 0, 1),))
@@ -67,7 +68,10 @@ def test_its_files_pins_and_unpacked_layers_are_found(released):
     assert released.tree(APP) == FILES
     image = released.store.pinned(released.home / "pin")
     assert (image, image.command) == (released.resolve(APP), ("./run",))
-    top, bottom = released.store.unpacked(image, ROOT)
+    require_root()  # to look into folders that were unpacked for root
+    before = {path: path.stat().st_ino for path in released.home.glob("images/v1/unpacked/*/*/")}
+    top, bottom = anyio.run(released.store.unpack, image, ROOT)
+    assert [before[top], before[bottom]] == [top.stat().st_ino, bottom.stat().st_ino]
     assert (top / "etc/old").is_char_device()
     assert (bottom / "etc/motd").read_text() == "released\n"
 

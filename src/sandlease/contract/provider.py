@@ -162,6 +162,13 @@ class Provider(_Settings, ABC):
         """
         return
 
+    async def sync(self, ref: Ref) -> None:
+        """Return once a power cut would spare what this sandbox, snapshot or drive holds now.
+
+        The core calls it before it acknowledges one as lasting.
+        """
+        return
+
     async def diagnose(self) -> list[Check]:
         """Try each prerequisite for real, for `sandlease doctor`."""
         return []

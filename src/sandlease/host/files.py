@@ -1,4 +1,4 @@
-"""Small files of state, which a reader must never find half-written."""
+"""Files that no reader finds half-written, and that a power cut leaves whole."""
 
 import os
 import tempfile
@@ -15,3 +15,26 @@ def write_atomically(path: Path, content: bytes) -> None:
         except BaseException:
             Path(file.name).unlink(missing_ok=True)
             raise
+    flush(path.parent)
+
+
+def flush(*paths: Path) -> None:
+    """Put each file's content, or each folder's names, on disk. A rename does neither."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def flush_filesystem(path: Path) -> None:
+    """On Linux, for a whole tree: one call, whoever owns its files and however many they are."""
+    import ctypes
+
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+            raise OSError(number := ctypes.get_errno(), os.strerror(number), str(path))
+    finally:
+        os.close(descriptor)

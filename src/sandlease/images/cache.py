@@ -2,12 +2,14 @@
 
     layers/DIFF_ID/{tar,index}         a layer as it arrived, and its checked entries
     images/ID/{record,config,derived}  each further hard link to `record` is a pin
+    images/ID/derived/whole-MAP        says that its unpacked folders are on disk
     aliases/KEY                        the image that a name, an archive or a context gave
     unpacked/MAP/{ids,CHAIN}           overlayfs folders, for each id map
     unpacked/MAP/.WORK.CHAIN           the same, half made or half deleted
     work/WORK                          scratch space, alive while locks/WORK is held
 
 Things appear and vanish by rename alone, so readers take no lock and a kill leaves only scratch.
+Each is on disk before its rename, so the same holds for a power cut.
 """
 
 import contextlib
@@ -21,6 +23,7 @@ import msgspec
 from msgspec import Struct
 
 from sandlease.errors import InUse, ProviderUnavailable
+from sandlease.host.files import flush
 from sandlease.images.idmap import IdMap
 
 _Stored = TypeVar("_Stored")
@@ -130,10 +133,13 @@ class Cache:
         for part in (self.layers, self.images):
             for staged in listing(work / part.name):
                 if not (part / staged.name).exists():
+                    flush(staged)
                     staged.rename(part / staged.name)
+            flush(part)
         for alias in aliases:
             write(work / "alias", alias)
             (work / "alias").rename(self.aliases / alias.source.key)
+        flush(self.aliases)
 
     def retire(self, image_id: str, work: Path) -> None:
         folder = self.image_folder(image_id)
@@ -206,9 +212,3 @@ def read(path: Path | str, kind: type[_Stored]) -> _Stored | None:
 def write(path: Path, value: object) -> None:
     path.write_bytes(msgspec.json.encode(value))
     flush(path)
-
-
-def flush(path: Path) -> None:
-    """Otherwise a power cut could keep the rename and lose the data."""
-    with path.open("rb") as file:
-        os.fsync(file.fileno())

@@ -17,8 +17,11 @@ EXIT_REFUSED = 65
 class Unpack(Struct, tag=True):
     ids: IdMap
     layers: list[str]
-    folders: dict[int, str]
-    """Where to write, by the layer's position. With no layers, position 0 is an empty root."""
+    folders: list[tuple[str, str]]
+    """For each layer: its folder, and where to write one if that is missing or damaged.
+
+    With no layers, the only one is an empty root.
+    """
 
 
 class Pack(Struct, tag=True):

@@ -45,6 +45,19 @@ def write_folder(layers: Sequence[Path], old: Node, new: Node, folder: Path, ids
             _set_metadata(path, entry, ids)
 
 
+def is_whole(folder: Path, old: Node, new: Node) -> bool:
+    """Files that hadn't reached the disk before a power cut come back short, or not at all."""
+    try:
+        with contextlib.chdir(folder):
+            for path, node in changes(old, new):
+                size = os.lstat(path).st_size
+                if node and node.entry.kind is Kind.FILE and size != node.entry.size:
+                    return False
+    except FileNotFoundError:
+        return False
+    return True
+
+
 def _set_metadata(path: bytes, entry: Entry, ids: IdMap) -> None:
     owner = ids.to_host(entry.uid, entry.gid)
     os.lchown(path, *owner)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from anyio.from_thread import check_cancelled
 
+from sandlease.host.files import flush
 from sandlease.images import tree
-from sandlease.images.cache import Cache, StoredImage, flush, hex_of, write
+from sandlease.images.cache import Cache, StoredImage, hex_of, write
 from sandlease.images.layers import index_layer, read_index
 from sandlease.images.limits import Budget
 from sandlease.images.manifests import Config, RunSettings, digest_of
@@ -62,8 +63,7 @@ class Staging:
         flush(folder / "config")
         for layer in layers:
             if not (self._cache.layers / layer.name).exists():
-                flush(layer / "tar")
-                flush(layer / "index")
+                flush(layer / "tar", layer / "index")
         return image
 
     def _layer(self, diff_id: str) -> Path:

@@ -9,6 +9,7 @@ from pathlib import Path
 from anyio import to_thread
 
 from sandlease.errors import ImageRefused, InvalidArgument
+from sandlease.host.files import flush
 from sandlease.host.locks import locked
 from sandlease.images import jobs, progress
 from sandlease.images.cache import Cache, StoredImage, chain_names, read, scratch_beside, write
@@ -71,7 +72,8 @@ class ImageStore:
 
     def unpacked(self, image: StoredImage, ids: IdMap) -> list[Path] | None:
         folders = self._folders(image, ids)
-        return folders[::-1] if all(map(os.path.exists, folders)) else None
+        needed = (self._mark(image, folders), *folders)
+        return folders[::-1] if all(map(os.path.exists, needed)) else None
 
     async def unpack(self, image: StoredImage, ids: IdMap) -> list[Path]:
         """The image as lower folders for overlayfs, topmost first, owned as `ids` says."""
@@ -116,27 +118,35 @@ class ImageStore:
         parent = self.cache.map_folder(ids)
         return [parent / name for name in chain_names(image)]
 
+    def _mark(self, image: StoredImage, folders: list[Path]) -> Path:
+        """Without it, a folder may date from when they weren't flushed, and is checked."""
+        return self.derived(image) / f"whole-{folders[0].parent.name}"
+
     async def _unpack_missing(self, image: StoredImage, ids: IdMap, work: Path) -> None:
         folders = self._folders(image, ids)
 
-        def plan() -> dict[int, str]:
+        def plan() -> dict[Path, int | None]:
             folders[0].parent.mkdir(exist_ok=True)
             write(work / "ids", ids)
             (work / "ids").rename(folders[0].parent / "ids")
-            return {
-                position: str(scratch_beside(folder, work))
-                for position, folder in enumerate(folders)
-                if not folder.exists()
-            }
+            return {folder: _inode(folder) for folder in folders}
 
         def publish() -> None:
-            for position, scratch in missing.items():
-                if not folders[position].exists():  # Another image may share the layer.
-                    os.rename(scratch, folders[position])
+            for folder, inode in found.items():
+                scratch = scratch_beside(folder, work)
+                # Another image may share the layer, and have put it in place meanwhile.
+                if scratch.exists() and _inode(folder) in (inode, None):
+                    with contextlib.suppress(FileNotFoundError):
+                        folder.rename(f"{scratch}.damaged")
+                    scratch.rename(folder)
+            flush(folders[0].parent)
+            self.derived(image).mkdir(exist_ok=True)
+            self._mark(image, folders).touch()
 
-        missing = await to_thread.run_sync(plan)
+        found = await to_thread.run_sync(plan)
         layers = [str(layer) for layer in self.cache.layer_folders(image)]
-        await jobs.run(jobs.Unpack(ids, layers, missing))
+        places = [(str(folder), str(scratch_beside(folder, work))) for folder in folders]
+        await jobs.run(jobs.Unpack(ids, layers, places))
         async with locked(self.cache.lock):
             await to_thread.run_sync(publish)
 
@@ -153,6 +163,13 @@ class ImageStore:
             if image:
                 await to_thread.run_sync(self.pin, image, work / "pin")
             yield work
+
+
+def _inode(folder: Path) -> int | None:
+    try:
+        return folder.stat().st_ino
+    except FileNotFoundError:
+        return None
 
 
 async def _preload(module: str) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from sandlease.errors import Unsupported
+from sandlease.host.files import flush_filesystem
 from sandlease.images import overlay, tree
 from sandlease.images.idmap import IdMap
 from sandlease.images.jobs import EXIT_REFUSED, Delete, Job, Pack, Unpack
@@ -34,9 +35,10 @@ def main(parent: int) -> None:
         case Unpack():
             layers = [Path(layer) for layer in job.layers]
             steps = itertools.pairwise(tree.trees(layers)) if layers else [(tree.EMPTY, tree.EMPTY)]
-            for position, (old, new) in enumerate(steps):
-                if folder := job.folders.get(position):
-                    overlay.write_folder(layers, old, new, Path(folder), ids)
+            for (folder, scratch), (old, new) in zip(job.folders, steps, strict=True):
+                if not overlay.is_whole(Path(folder), old, new):
+                    overlay.write_folder(layers, old, new, Path(scratch), ids)
+            flush_filesystem(Path(folder).parent)
         case Pack():
             for upper, tar in job.tars:
                 overlay.write_layer(Path(upper), Path(tar), ids)
