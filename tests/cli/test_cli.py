@@ -253,5 +253,5 @@ def test_help_loads_nothing_heavy():
 
 
 def test_an_ambiguous_env_file_is_refused(tmp_path):
-    (tmp_path / "vars").write_text("A=1\nB=2 # a comment, or part of the value?\n")
+    (tmp_path / "vars").write_text("A=1\nB=2 #a comment, or part of the value?\n")
     assert "line 2" in sandlease("run", "--env-file", tmp_path / "vars", "true", code=125).stderr

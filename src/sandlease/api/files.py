@@ -17,7 +17,7 @@ from sandlease.core.guest import transfers
 from sandlease.core.guest.commands import Content, chunks_of
 from sandlease.core.guest.connection import Connection
 from sandlease.errors import InvalidArgument
-from sandlease.model.options import check_string, parse_count, parse_user
+from sandlease.model.options import check_string, parse_mode, parse_user
 from sandlease.model.records import FileInfo
 
 AnyPath = str | os.PathLike[str]
@@ -58,11 +58,13 @@ class AsyncFiles:
             await reader.close()
 
     @on_runtime
-    async def write(self, path: AnyPath, content: Content, *, mode: int | None = None) -> None:
+    async def write(
+        self, path: AnyPath, content: Content, *, mode: int | str | None = None
+    ) -> None:
         """Create or replace a file, and its parents, from bytes, text or a binary file."""
-        mode = None if mode is None else parse_count(mode, "mode", 0, 0o7777)
+        bits = None if mode is None else parse_mode(mode)
         async with self._files() as files:
-            await files.write(self._resolve(path), chunks_of(content), mode)
+            await files.write(self._resolve(path), chunks_of(content), bits)
 
     @on_runtime
     async def list(self, path: AnyPath = "") -> builtins.list[FileInfo]:

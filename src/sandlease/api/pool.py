@@ -56,7 +56,7 @@ class AsyncPool:
         """
         name, size = parse_name(name), parse_count(size, "size", 0, _MAX_SIZE)
         if max_size is not None:
-            parse_count(max_size, "max_size", max(size, 1), _MAX_SIZE)
+            max_size = parse_count(max_size, "max_size", max(size, 1), _MAX_SIZE)
         seconds = parse_optional_duration(ttl, "ttl")
         core, chain, parsed = await resolve(spec, ("size", "max_size", "ttl"))
         if any(port.host for port in parsed.ports):

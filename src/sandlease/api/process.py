@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import signal
 from collections.abc import AsyncGenerator
 from types import TracebackType
 from typing import Literal, Self
@@ -130,10 +131,11 @@ class AsyncProcess(Undoable):
         await ports.wait_for_port(self._background.connection, port, seconds, self._background)
 
     @on_runtime
-    async def signal(self, number: int) -> None:
-        """Send a signal to its process group."""
-        number = int(parse_count(number, "a signal", 1, 64))
-        await self._background.control(lambda process: process.signal(number))
+    async def signal(self, number: int | str) -> None:
+        """Send a signal, such as 15, "TERM" or "SIGTERM", to its process group."""
+        name = "SIG" + str(number).upper().removeprefix("SIG")
+        sent = parse_count(signal.Signals.__members__.get(name, number), "a signal", 1, 64)
+        await self._background.control(lambda process: process.signal(sent))
 
     @on_runtime
     async def kill(self) -> None:

@@ -36,7 +36,7 @@ class SpecOptions(TypedDict, total=False):
     setup: str | os.PathLike[str] | None
     setup_timeout: Duration | None
     cache_setup: bool | None
-    cpus: float | None
+    cpus: float | str | None
     memory: Size | None
     disk: Size | None
     pids: int | None

@@ -42,7 +42,7 @@ from sandlease.model.records import (
     SnapshotInfo,
     Status,
 )
-from sandlease.model.spec import Port
+from sandlease.model.spec import SETUP_TIMEOUT, Port
 from sandlease.model.units import (
     Duration,
     Size,
@@ -113,13 +113,16 @@ class AsyncSandbox(Undoable):
 
     @classmethod
     @on_runtime
-    async def connect(cls, name_or_id: str, *, setup: AnyPath | None = None) -> Self:
+    async def connect(
+        cls, name_or_id: str, *, setup: AnyPath | None = None, setup_timeout: Duration | None = None
+    ) -> Self:
         """Borrow a sandbox. No failure here destroys it, and neither does leaving a block."""
         script = None if setup is None else await anyio.to_thread.run_sync(parse_setup, setup)
+        seconds = parse_optional_duration(setup_timeout, "setup_timeout") or SETUP_TIMEOUT
         connection = await connect(await current_core(), _reference(name_or_id))
         try:
             if script:
-                await commands.run_setup(connection, script, connection.spec.setup_timeout)
+                await commands.run_setup(connection, script, seconds)
         except BaseException:
             await connection.disconnect()
             raise

@@ -130,8 +130,8 @@ class Process:
         """Wait until the guest's port accepts. If the process exits first, show its output."""
         wait(self._async.wait_for_port(port, timeout=timeout))
 
-    def signal(self, number: int) -> None:
-        """Send a signal to its process group."""
+    def signal(self, number: int | str) -> None:
+        """Send a signal, such as 15, "TERM" or "SIGTERM", to its process group."""
         wait(self._async.signal(number))
 
     def kill(self) -> None:
@@ -207,7 +207,7 @@ class Files:
         """Yield a file in pieces."""
         return iterate(self._async.stream(path))
 
-    def write(self, path: AnyPath, content: Content, *, mode: int | None = None) -> None:
+    def write(self, path: AnyPath, content: Content, *, mode: int | str | None = None) -> None:
         """Create or replace a file, and its parents, from bytes, text or a binary file."""
         wait(self._async.write(path, content, mode=mode))
 
@@ -305,9 +305,11 @@ class Sandbox:
         )
 
     @classmethod
-    def connect(cls, name_or_id: str, *, setup: AnyPath | None = None) -> Self:
+    def connect(
+        cls, name_or_id: str, *, setup: AnyPath | None = None, setup_timeout: Duration | None = None
+    ) -> Self:
         """Borrow a sandbox. No failure here destroys it, and neither does leaving a block."""
-        return cls(wait(AsyncSandbox.connect(name_or_id, setup=setup)))
+        return cls(wait(AsyncSandbox.connect(name_or_id, setup=setup, setup_timeout=setup_timeout)))
 
     @staticmethod
     def get(name_or_id: str) -> SandboxInfo:

@@ -90,12 +90,12 @@ def rm(names: Sequence[str], provider: str | None) -> None:
 
 
 def _parse_rule(text: str) -> sandlease.DriveRule:
-    match = re.fullmatch(r"(ro|rw)(?::(/[^:]*))?(?::(.*))?", text)
+    match = re.fullmatch(r"(?i)(ro|rw)(?::(/[^:]*))?(?::(.*))?", text)
     labels = [pair.partition("=") for pair in (match[3] or "").split(",") if pair] if match else []
     if match is None or not all(equals for _, equals, _ in labels):
         raise click.BadParameter(f"{text!r} must have the form {_RULE_FORM}", param_hint="--rule")
     return sandlease.DriveRule(
         labels={key: value for key, _, value in labels},
-        read_only=match[1] == "ro",
+        read_only=match[1].lower() == "ro",
         subpath=match[2] or "",
     )

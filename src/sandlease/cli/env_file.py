@@ -1,15 +1,20 @@
 """Reads the files of `--env-file`."""
 
+import io
 import re
 from pathlib import Path
 
 import click
 
 _MAX_ENV_FILE = 1 << 20
+_UNQUOTED_WITH_HASH = re.compile(r"[^=]*=(?!\s*['\"])[^#]*\s#[^\s#]")
 
 
 def read_env_file(path: Path) -> list[str]:
-    """One `[export] KEY[=VALUE]` a line. Quotes around a whole value are taken off."""
+    """Each KEY=VALUE or KEY of a dotenv file. No `$NAME` is expanded."""
+    # `dotenv_values` would only log a bad line, and go on without it.
+    from dotenv.parser import parse_stream
+
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(_MAX_ENV_FILE + 1)
@@ -18,19 +23,15 @@ def read_env_file(path: Path) -> list[str]:
     if len(text) > _MAX_ENV_FILE:
         raise click.ClickException(f"{path} is over the 1 MiB that an env file may have")
     assignments = []
-    for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
-        if not line or line.startswith("#"):
-            continue
-        match = re.fullmatch(r"(?:export\s+)?([\w.-]+)(?:\s*=(.*))?", line)
-        if match is None:
-            raise click.ClickException(f"{path}, line {number}: write KEY=VALUE, or start with #")
-        name, value = match.groups()
-        if quoted := re.fullmatch(r"""\s*(['"])(.*?)\1(\s+#.*)?""", value or ""):
-            value = quoted[2]
-        elif re.search(r"""^\s*['"]|\s#""", value or ""):
-            # Docker would keep the quote or the "#" in the value, and a shell wouldn't.
-            raise click.ClickException(f"{path}, line {number}: put the whole value in quotes")
-        elif value:
-            value = value.lstrip()
-        assignments.append(name if value is None else f"{name}={value}")
+    for name, value, (source, line), is_broken in parse_stream(io.StringIO(text)):
+        line += source.count("\n", 0, len(source) - len(source.lstrip()))
+        if is_broken or (name and not re.fullmatch(r"[\w.-]+", name)):
+            fix = "write KEY=VALUE, with any quotes around the whole value, or start with #"
+            raise click.ClickException(f"{path}, line {line}: {fix}")
+        if name and value and _UNQUOTED_WITH_HASH.match(source):
+            # As in "TITLE=fix #12", which Docker keeps whole and dotenv would cut short.
+            fix = "put the whole value in quotes, or a space after a comment's #"
+            raise click.ClickException(f"{path}, line {line}: {fix}")
+        if name:
+            assignments.append(name if value is None else f"{name}={value}")
     return assignments

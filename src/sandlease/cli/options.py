@@ -94,12 +94,12 @@ def spec_options(command: Callable[..., Any]) -> Callable[..., Any]:
         ),
         click.option("--setup-timeout", metavar="TIME", help="Fail a longer setup. Default: 1h."),
         click.option("--cache-setup", is_flag=True, help="Reuse an identical setup's result."),
-        click.option("--cpus", type=float, help="A CPU limit, in cores."),
+        click.option("--cpus", metavar="CORES", help="A CPU limit, such as 0.5."),
         click.option("-m", "--memory", metavar="SIZE", help="A memory limit, such as 512MiB."),
         click.option("--disk", metavar="SIZE", help="A limit on what it writes, such as 10GiB."),
         click.option("--pids", type=int, help="A limit on processes."),
-        click.option("--network", type=click.Choice(["none", "public"]), help="Default: none."),
-        click.option("--allow", multiple=True, metavar="HOST", help="A host that it may reach."),
+        click.option("--network", metavar="[none|public]", help="Default: none."),
+        click.option("--allow", multiple=True, metavar="HOST,...", help="Hosts it may reach."),
         click.option(
             "-p", "--publish", "ports", multiple=True, metavar="[HOST:]GUEST", help="A port."
         ),
@@ -114,10 +114,8 @@ def spec_options(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option(
             "--drive", "drives", multiple=True, metavar="NAME:GUEST[:ro]", help="A drive to mount."
         ),
-        click.option(
-            "--isolation", type=click.Choice(["process", "gvisor", "vm"]), help="The least allowed."
-        ),
-        click.option("--restart", type=click.Choice(["never", "on-failure"]), help="If it dies."),
+        click.option("--isolation", metavar="[process|gvisor|vm]", help="The least allowed."),
+        click.option("--restart", metavar="[never|on-failure]", help="If it dies."),
     )(with_spec)
 
 

@@ -11,6 +11,7 @@ import click
 
 from sandlease.cli import OUR_FAILURE, complain
 from sandlease.errors import SandleaseError
+from sandlease.model.text import CONTROLS
 
 if TYPE_CHECKING:
     from sandlease import Sandbox
@@ -95,4 +96,4 @@ def relative(moment: datetime | None) -> str | None:
 def _plain(cell: object) -> str:
     # A guest or an image may have chosen this text, and a terminal obeys escape codes.
     text = "-" if cell is None or cell == "" else str(cell)
-    return "".join(c if c.isprintable() else " " for c in text)
+    return CONTROLS.sub(" ", text)

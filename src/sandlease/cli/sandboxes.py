@@ -49,7 +49,7 @@ def create(spec: dict[str, Any], owner: int | None, as_json: bool, **lease: Any)
 @click.command()
 @click.option("-a", "--all", "everything", is_flag=True, help="Include the deleted.")
 @click.option(
-    "--status", multiple=True, type=click.Choice(_STATUSES), help="Only with this status."
+    "--status", multiple=True, metavar="STATUS,...", help=f"Only these: {', '.join(_STATUSES)}."
 )
 @label_option
 @click.option("--provider", help="Only on this provider.")

@@ -111,7 +111,12 @@ def _portable_start_time(pid: int) -> str | None:
 
     try:
         process = psutil.Process(pid)
-        return None if process.status() == psutil.STATUS_ZOMBIE else str(process.create_time())
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        # On macOS `create_time` shifts with each correction of the clock since psutil's import.
+        # What psutil itself compares is the kernel's own record, which has no public name.
+        _, started = process._ident  # type: ignore[attr-defined]
+        return _UNKNOWN if started is None else str(started)
     except psutil.NoSuchProcess:
         return None
     except psutil.AccessDenied:

@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 
 from sandlease.errors import InvalidArgument
 from sandlease.model.spec import DriveMount, Mount, Port
+from sandlease.model.text import require_one_line
 
 T = TypeVar("T")
 
 MAX_ATTACHMENTS = 128
-_PORT = re.compile(r"(?:(?:\[?(?P<bind>.+?)\]?:)?(?P<host>\d{0,5}):)?(?P<guest>\d{1,5})(?:/tcp)?")
+_PORT = re.compile(r"(?:(?:\[?(?P<bind>.+?)\]?:)?(?P<host>\d{0,5}):)?(?P<guest>\d{1,5})(?i:/tcp)?")
 
 
 def parse_ports(ports: Iterable[Port | int | str]) -> tuple[Port, ...]:
@@ -33,12 +34,13 @@ def parse_drives(drives: Iterable[DriveMount | str]) -> tuple[DriveMount, ...]:
 def parse_port(given: Port | int | str) -> Port:
     """From 8000, "8080:8000" or "0.0.0.0:8080:8000"."""
     port = given
-    if not isinstance(given, Port) and (match := _PORT.fullmatch(str(given)[:100])):
+    if not isinstance(given, Port) and (match := _PORT.fullmatch(str(given)[:100].strip())):
         port = Port(int(match["guest"]), int(match["host"] or 0), match["bind"] or "127.0.0.1")
     try:
         if isinstance(port, Port) and 0 < port.guest < 65536 and 0 <= port.host < 65536:
             # A struct doesn't check its types, and the ledger couldn't read back the wrong ones.
-            ipaddress.ip_address(bind := str(port.bind))
+            bind = "127.0.0.1" if port.bind == "localhost" else str(port.bind)
+            ipaddress.ip_address(bind)
             return Port(operator.index(port.guest), operator.index(port.host), bind)
     except (TypeError, ValueError):
         pass
@@ -52,8 +54,7 @@ def guest_path(path: str | os.PathLike[str], option: str) -> str:
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str) or not text.startswith("/") or len(text) > 4095:
         raise InvalidArgument(f"{option} must be an absolute path in the guest, not {path!r:.80}")
-    if not text.isprintable():
-        raise InvalidArgument(f"{option} holds a control character: {text!r:.80}")
+    require_one_line(text, option)
     return posixpath.normpath("/" + text.lstrip("/"))
 
 
@@ -65,7 +66,9 @@ def parse_subpath(subpath: str) -> str:
 
 
 def _each(values: Iterable[Any], option: str, parse: Callable[[Any], T]) -> tuple[T, ...]:
-    if not isinstance(values, list | tuple | set):
+    if isinstance(values, str | int | Port | Mount | DriveMount):
+        return (parse(values),)
+    if not isinstance(values, list | tuple | set | range):
         raise InvalidArgument(f"{option} must be a list, not {type(values).__name__}")
     if len(values) > MAX_ATTACHMENTS:
         raise InvalidArgument(f"{option} is limited to {MAX_ATTACHMENTS}, not {len(values)}")
@@ -99,7 +102,7 @@ def _target(path: str) -> str:
 
 
 def _split(text: object, form: str, default_mode: str) -> tuple[str, str, bool]:
-    match = re.fullmatch(r"([^:]+):([^:]+)(?::(ro|rw))?", text) if isinstance(text, str) else None
+    match = re.fullmatch(r"([^:]+):([^:]+)(?i::(ro|rw))?", text) if isinstance(text, str) else None
     if match is None:
         raise InvalidArgument(f"{text!r:.80} must have the form {form}")
-    return match[1], match[2], (match[3] or default_mode) == "ro"
+    return match[1], match[2], (match[3] or default_mode).lower() == "ro"

@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 
 from msgspec import Struct
@@ -20,6 +20,8 @@ _NAME = re.compile(r"([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}")
 # Resolvers read "127.1" and "0x7f000001" as addresses, so such text must never pass for a name.
 _NUMERIC_LABEL = re.compile(r"[0-9]+|0x[0-9a-f]*")
 _BRACKETED = re.compile(r"\[([^\]]*:[^\]]*)\](?::(.*))?")
+_URL = re.compile(r"([a-z][a-z0-9+]*)://([^/?#]*)(.*)", re.DOTALL)
+_USUAL_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "ssh": 22, "git": 9418}
 _EXAMPLES = "'example.com', '*.example.com:443', '10.0.0.0/8' or '[fd00::1]:5432'"
 
 
@@ -54,13 +56,16 @@ def parse_network(value: str | Iterable[str]) -> Network:
     """Check the `network` option, and give equal settings one spelling."""
     if isinstance(value, str) and (word := value.strip().lower()) in ("none", "public"):
         return "none" if word == "none" else "public"
+    # A bare word is more likely a mistake, such as Docker's "bridge", than a host's name.
+    if isinstance(value, str) and re.search("[.:*]", value):
+        value = [value]
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise InvalidArgument(
             "network must be 'none', 'public' or a list of hosts such as ['example.com'], "
             f"not {value!r:.80}"
         )
     rules = set()
-    for count, text in enumerate(value, start=1):
+    for count, text in enumerate(_entries(value), start=1):
         if count > MAX_RULES:
             raise InvalidArgument(
                 f"network lists more than {MAX_RULES} rules; merge them with wildcards or CIDRs"
@@ -82,9 +87,11 @@ def parse_rule(text: str) -> Rule:
     try:
         if not isinstance(text, str) or len(text) > MAX_RULE_LENGTH:
             raise ValueError(f"it must be text of at most {MAX_RULE_LENGTH} characters")
-        if "://" in text:
-            raise ValueError("give a host, without a scheme or a path")
-        host, port = split_port(text.strip().lower())
+        if "@" in text:
+            text = "…@" + text.rpartition("@")[2]  # so that the message shows no password
+            raise ValueError("give a host, without a user or a password")
+        url = _URL.fullmatch(spelling := text.strip().lower())
+        host, port = _host_of(*url.groups()) if url else split_port(spelling)
         return Rule(_parse_pattern(host), port)
     except ValueError as error:
         raise InvalidArgument(
@@ -124,6 +131,25 @@ def split_port(text: str) -> tuple[str, int | None]:
 
 def join_port(host: str | Address, port: int) -> str:
     return f"[{host}]:{port}" if ":" in str(host) else f"{host}:{port}"
+
+
+def _entries(given: Iterable[str]) -> Iterator[str]:
+    """One entry may list several, with commas between them."""
+    for text in given:
+        if isinstance(text, str) and "," in text and "@" not in text:
+            yield from text.rstrip().removesuffix(",").split(",", MAX_RULES)
+        else:
+            yield text
+
+
+def _host_of(scheme: str, authority: str, rest: str) -> tuple[str, int]:
+    """A URL allows its own port and no other."""
+    if rest not in ("", "/"):
+        raise ValueError("a rule allows a whole host, so give it without a path")
+    host, port = split_port(authority)
+    if not (port := port or _USUAL_PORTS.get(scheme)):
+        raise ValueError(f"add the port that {scheme} uses")
+    return host, port
 
 
 def _parse_pattern(text: str) -> str | Addresses:

@@ -1,6 +1,7 @@
 """Checks the options that users type, and turns them into a `Spec`."""
 
 import difflib
+import numbers
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -19,7 +20,8 @@ from sandlease.model.attachments import (
 from sandlease.model.image import parse_image
 from sandlease.model.network import parse_network
 from sandlease.model.spec import Isolation, Restart, Spec
-from sandlease.model.units import parse_duration, parse_size
+from sandlease.model.text import require_one_line
+from sandlease.model.units import amount, parse_capacity, parse_duration
 
 MAX_NAME = 128
 MAX_LABELS = 64
@@ -29,6 +31,11 @@ MAX_ENV_BYTES = 256 * 1024
 MAX_SCRIPT_BYTES = 1024 * 1024
 # Linux takes no more than this in one argument or variable, with its closing NUL.
 MAX_STRING_BYTES = 128 * 1024 - 1
+
+_SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True)
+_SWITCH |= dict.fromkeys(("false", "no", "off", "0"), False)
+# "500m" is Kubernetes' half a core.
+_CORES = {"m": 0.001} | dict.fromkeys(("", "core", "cores", "cpu", "cpus", "vcpu", "vcpus"), 1.0)
 
 
 def parse_spec(options: Mapping[str, Any]) -> Spec:
@@ -75,14 +82,15 @@ def parse_name(name: object) -> str:
 def parse_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
     checked = _text_pairs(labels, "labels", MAX_LABELS)
     for key, value in checked.items():
-        if not re.fullmatch(r"[^\s=]{1,128}", key) or not key.isprintable():
+        if not re.fullmatch(r"[^\s=]{1,128}", key):
             raise InvalidArgument(
                 f"the label key {key!r:.80} must be 1 to 128 characters, with no space or '='"
             )
-        if len(value) > MAX_LABEL_VALUE or not value.isprintable():
+        if len(value) > MAX_LABEL_VALUE:
             raise InvalidArgument(
-                f"the label {key!r} must be one line of at most {MAX_LABEL_VALUE} characters"
+                f"the label {key!r} has {len(value):,} characters: keep to {MAX_LABEL_VALUE:,}"
             )
+        require_one_line(key + value, f"the label {key!r}")
     return checked
 
 
@@ -126,11 +134,27 @@ def parse_user(user: str | int) -> str:
 
 
 def parse_count(value: object, option: str, least: int, most: int) -> int:
-    if not isinstance(value, int) or isinstance(value, bool) or not least <= value <= most:
+    count = amount(value, {"": 1})
+    if not least <= count <= most or count % 1:
         raise InvalidArgument(
             f"{option} must be a whole number from {least} to {most:,}, not {value!r:.80}"
         )
-    return value
+    return int(count)
+
+
+def parse_mode(mode: int | str) -> int:
+    """Text is octal, as it is for chmod."""
+    if not isinstance(mode, str):
+        return parse_count(mode, "mode", 0, 0o7777)
+    if not re.fullmatch("(0o?)?[0-7]{1,4}", mode):
+        raise InvalidArgument(f"mode must be octal, such as 0o755 or '755', not {mode!r:.80}")
+    return int(mode, 8)
+
+
+def parse_switch(value: object, option: str) -> bool:
+    if (word := str(value).strip().lower()) not in _SWITCH:
+        raise InvalidArgument(f"{option} is true or false, not {value!r:.80}")
+    return _SWITCH[word]
 
 
 def check_string(text: str, what: str, limit: int = MAX_STRING_BYTES) -> int:
@@ -155,25 +179,35 @@ def _text_pairs(pairs: Mapping[str, str] | None, option: str, most: int) -> dict
         raise InvalidArgument(f"{option} must be a dict of strings, not {type(pairs).__name__}")
     if len(pairs) > most:
         raise InvalidArgument(f"{option} is limited to {most} entries, not {len(pairs)}")
-    for key, value in pairs.items():
+    texts = {key: _as_text(value) for key, value in pairs.items()}
+    for key, value in texts.items():
         if not isinstance(key, str) or not isinstance(value, str):
             raise InvalidArgument(f"{option} must hold strings, and its entry {key!r:.80} doesn't")
     # As plain text, since the ledger can't store a subclass such as NumPy's.
-    return {str.__str__(key): str.__str__(value) for key, value in pairs.items()}
+    return {str.__str__(key): str.__str__(value) for key, value in texts.items()}
+
+
+def _as_text(value: Any) -> Any:
+    """A whole number or a path has one spelling. True and 3.10 have several."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return str(int(value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _parse_cpus(cpus: object) -> float:
-    if not isinstance(cpus, int | float) or isinstance(cpus, bool) or not 0.01 <= cpus <= 10_000:
+    cores = amount(cpus, _CORES)
+    if not 0.01 <= cores <= 10_000:
         raise InvalidArgument(f"cpus must be a number from 0.01 to 10,000, not {cpus!r:.80}")
-    return float(cpus)
+    return float(cores)
 
 
-def _one_of(option: str, choices: tuple[object, ...]) -> Callable[[object], object]:
-    def parse(value: object) -> object:
-        if value not in choices:
+def _one_of(option: str, choices: tuple[str, ...], **synonyms: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        word = value.strip().lower().replace("_", "-") if isinstance(value, str) else ""
+        if (word := synonyms.get(word, word)) not in choices:
             listed = ", ".join(map(repr, choices))
             raise InvalidArgument(f"{option} is one of {listed}, not {value!r:.80}")
-        return choices[choices.index(value)]
+        return choices[choices.index(word)]
 
     return parse
 
@@ -187,16 +221,16 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "user": parse_user,
     "setup": parse_setup,
     "setup_timeout": lambda time: parse_duration(time, "setup_timeout"),
-    "cache_setup": _one_of("cache_setup", (True, False)),
+    "cache_setup": lambda value: parse_switch(value, "cache_setup"),
     "cpus": _parse_cpus,
-    "memory": lambda size: parse_size(size, "memory"),
-    "disk": lambda size: parse_size(size, "disk"),
+    "memory": lambda size: parse_capacity(size, "memory"),
+    "disk": lambda size: parse_capacity(size, "disk"),
     "pids": lambda count: parse_count(count, "pids", 1, 4_000_000),
     "network": parse_network,
     "ports": parse_ports,
     "mounts": parse_mounts,
     "drives": parse_drives,
     "isolation": _one_of("isolation", get_args(Isolation)),
-    "restart": _one_of("restart", get_args(Restart)),
+    "restart": _one_of("restart", get_args(Restart), no="never"),
 }
 OPTIONS = frozenset(_PARSERS)
