@@ -4,12 +4,12 @@ import glob
 import json
 import os
 import stat
-import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from sandlease.providers.local.channel import Message
+from sandlease.providers.local.pythons import Python
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -45,7 +45,9 @@ _WITHOUT_AN_IMAGE = {
 class Skeleton:
     """An overlay layer, which the fork server builds once, and the host paths to mount on it."""
 
-    def __init__(self, with_host_tools: bool) -> None:
+    def __init__(self, pythons: Sequence[Python] = (), with_host_tools: bool = False) -> None:
+        """Pythons come with the host's other tools. The first is the guest's `python3`."""
+        self._pythons = pythons = [Python.running()] if with_host_tools else pythons
         self.binds: list[str] = []
         self.env = {"PATH": SYSTEM_PATH}
         self._entries: dict[str, Message] = {}
@@ -53,16 +55,27 @@ class Skeleton:
             self._add(folder)
         for path, text in _FOR_EVERY_GUEST.items():
             self._add(path, text=text)
-        if with_host_tools:
+        if pythons:
             self._add_system()
-            self._add_python()
+            self._add_python(pythons[0])
+            self._put_on_path(pythons[0])
+        for earlier in pythons[1:]:
+            if earlier.is_installed():
+                self._add_python(earlier)
+            else:
+                self._stand_in_for(earlier, pythons[0])
 
     def describe(self, cache: Path) -> Message:
         entries = list(self._entries.values())
         text = json.dumps([os.geteuid(), entries]).encode()
         name = f"skeleton-{zlib.crc32(text):08x}{zlib.adler32(text):08x}"
-        # As text, since every plan carries the entries and hardly any boot needs them.
-        return {"path": str(cache / name), "entries": json.dumps(entries), "binds": self.binds}
+        return {
+            "path": str(cache / "skeletons" / name),
+            # As text, since every plan carries the entries and hardly any boot needs them.
+            "entries": json.dumps(entries),
+            "binds": self.binds,
+            "pythons": [python._asdict() for python in self._pythons],
+        }
 
     def _add(self, path: str, **details: object) -> None:
         for parent in map(str, reversed(PurePosixPath(path).parents[:-1])):
@@ -103,29 +116,46 @@ class Skeleton:
                 self._add(path, copy=path, changed=status.st_mtime_ns)
         self.env["LANG"] = "C.UTF-8"
 
-    def _add_python(self) -> None:
+    def _add_python(self, python: Python) -> None:
         """The interpreter and its packages, and nothing else from the folders around them."""
-        python = os.path.abspath(sys.executable)  # it keeps the ".." of how it was called
-        real = os.path.realpath(python)
-        for prefix in (os.path.realpath(sys.base_prefix), sys.base_prefix, sys.prefix):
-            for part in _PYTHON_PARTS:
-                self._share(os.path.abspath(os.path.join(prefix, part)))
-        self._share(real)
+        for prefix in (*python.bases, python.prefix):
+            self._share_parts(prefix)
+        self._share(python.real)
         # A virtual environment may reach its interpreter through links that lie elsewhere.
-        step = python
+        step = python.executable
         for _ in range(16):
             if not self._is_provided(step):
-                self._add(step, link=real)
+                self._add(step, link=python.real)
             if not os.path.islink(step):
                 break
             step = os.path.normpath(os.path.join(os.path.dirname(step), os.readlink(step)))
 
-        folder = os.path.dirname(python)
+    def _stand_in_for(self, gone: Python, current: Python) -> None:
+        """Links and `#!` lines still name it, so its paths lead to the nearest that is left."""
+        real = current.real
+        if os.path.exists(gone.real):
+            real = gone.real
+            for prefix in gone.bases:
+                self._share_parts(prefix)
+            self._share(real)
+        # Under no other version's name, which would run an environment without its packages.
+        names = {"python", "python3", os.path.basename(real)}
+        for folder in sorted({os.path.dirname(gone.executable), os.path.dirname(gone.real)}):
+            for path in (f"{folder}/{name}" for name in sorted(names)):
+                if not self._is_provided(path):
+                    self._add(path, link=real)
+
+    def _share_parts(self, prefix: str) -> None:
+        for part in _PYTHON_PARTS:
+            self._share(os.path.abspath(os.path.join(prefix, part)))
+
+    def _put_on_path(self, python: Python) -> None:
+        folder = os.path.dirname(python.executable)
         python3 = os.path.join(folder, "python3")
-        if os.path.realpath(python3) != real or not self._is_provided(python3):
+        if os.path.realpath(python3) != python.real or not self._is_provided(python3):
             folder = _PYTHON_SHIMS
             for name in ("python", "python3"):
-                self._add(f"{folder}/{name}", link=real)
+                self._add(f"{folder}/{name}", link=python.real)
         self.env["PATH"] = ":".join(dict.fromkeys([folder, *SYSTEM_PATH.split(":")]))
 
 

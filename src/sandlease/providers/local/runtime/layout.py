@@ -20,7 +20,7 @@ ROOTS_FIRST_ID = 0x70000000
 CONTROL = "control"
 """The socket that init listens on. A destroy begins by removing it."""
 RECORD = "record.json"
-"""A sandbox's init, cgroups and snapshot layers. For a snapshot, its layers: written last."""
+"""Its snapshot layers and Pythons, and a sandbox's init and cgroups. A snapshot's comes last."""
 FILES = "files"
 """The overlay's upper folder, or a snapshot's copy of one."""
 WORK = "work"
@@ -45,10 +45,22 @@ def read(folder: str) -> Message | None:
     return record
 
 
-def write(folder: str, record: Message) -> None:
+def write(folder: str, record: Message, replaces: bool = False) -> None:
+    """One that `replaces` another goes to the disk first, so that a power cut leaves either."""
     with open(f"{folder}/{RECORD}.new", "wb") as file:
         file.write(json.dumps({"version": VERSION, **record}).encode())
-    os.rename(f"{folder}/{RECORD}.new", f"{folder}/{RECORD}")
+    if replaces:
+        flush(file.name)
+    os.rename(file.name, f"{folder}/{RECORD}")
+
+
+def flush(*paths: str) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def read_text(path: str) -> str:

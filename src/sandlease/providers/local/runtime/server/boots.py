@@ -48,7 +48,8 @@ class Boot:
             self._init = yield from nursery.take(self.plan["pids"])
             self._channels.append(self._init.channel)
             self.record = inits.describe(self._init.pid, self.folder) | {"layers": layers}
-            self._write_record(groups)
+            self.record["pythons"] = self.plan["skeleton"]["pythons"]
+            self._write_record(groups, again)
             if not again:
                 self._require_snapshot()
             opened.open_layers(self.path, self.plan, layers, ids)
@@ -91,9 +92,9 @@ class Boot:
         while self._channels:
             self._channels.pop().close()
 
-    def _write_record(self, groups: dict[str, str]) -> None:
+    def _write_record(self, groups: dict[str, str], again: bool = False) -> None:
         self.record["cgroups"] = sorted(set(groups.values()))
-        layout.write(self.path, self.record)
+        layout.write(self.path, self.record, replaces=again)
 
     def _require_snapshot(self) -> None:
         # From here on, the record in a sandbox's folder protects its layers.

@@ -142,6 +142,8 @@ def _build(path: str, entries: list[wire.Message], ids: Ids) -> None:
                 os.chmod(target, entry.get("mode", 0o755))
             owner = ids.base + entry.get("owner", 0) % ids.count
             os.lchown(target, owner, owner)
+        # Or a power cut would keep the names, and every later guest get an empty /etc/passwd.
+        layout.flush(draft, *(draft + entry["path"] for entry in entries if "link" not in entry))
         os.rename(draft, path)
     except OSError:
         trees.remove(draft)

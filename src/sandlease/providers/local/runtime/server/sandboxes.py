@@ -73,18 +73,14 @@ def destroy(client: socket.socket, path: str) -> Task:
         if inits.is_ours(record, folder):
             cgroups.remove(record["cgroups"])
         # What a deleted snapshot left for this sandbox's sake goes with it.
-        layers = record.get("layers")
-        unneeded = layers and not layout.read(f"{snapshots.store_beside(path)}/{layers[0]}")
+        store, layers, unneeded = snapshots.store_beside(path), record.get("layers"), []
+        if layers and not layout.read(f"{store}/{layers[0]}"):
+            os.unlink(layout.RECORD, dir_fd=folder)
+            unneeded = snapshots.unneeded(store, layers)
         if not unneeded and _remove_if_small(path, held):
             wire.send(client, {})
-            return
-
-        def finish() -> None:
-            trees.remove(path)
-            if unneeded:
-                snapshots.sweep(snapshots.store_beside(path))
-
-        jobs.in_background(client, finish, folder)
+        else:
+            jobs.remove_in_background(client, [*unneeded, path], folder)
     finally:
         wire.close_all(held)
 

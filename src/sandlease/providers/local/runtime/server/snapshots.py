@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import socket
 
@@ -62,7 +63,8 @@ def _save(path: str, sandbox: str, client: socket.socket) -> None:
             init.connect(layout.control_address(os.open(sandbox, os.O_PATH)))
         except (FileNotFoundError, ConnectionRefusedError):
             raise gone from None
-        below = (layout.read(sandbox) or {}).get("layers", [])
+        source = layout.read(sandbox) or {}
+        below = source.get("layers", [])
         if len(below) >= MAX_LAYERS:
             raise wire.Refusal(
                 "Unsupported",
@@ -82,42 +84,102 @@ def _save(path: str, sandbox: str, client: socket.socket) -> None:
                 raise
         if wire.has_hung_up(init) or wire.has_hung_up(client):
             raise gone
-        layout.write(path, {"layers": [os.path.basename(path), *below]})
+        layers = [os.path.basename(path), *below]
+        layout.write(path, {"layers": layers, "pythons": source.get("pythons")})
         if wire.has_hung_up(init):  # a sweep may then have missed both records
             os.unlink(f"{path}/{layout.RECORD}")
             raise gone
 
 
 def delete(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        fcntl.flock(folder := os.open(path, os.O_DIRECTORY), fcntl.LOCK_EX)
+        for each in _retire(path, folder):
+            trees.remove(each)
+
+
+def _retire(path: str, folder: int) -> list[str]:
+    try:
+        layers = (layout.read(path) or {}).get("layers", [os.path.basename(path)])
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{path}/{layout.RECORD}")
+        with contextlib.suppress(OSError):
+            os.rmdir(path)  # if its taking had hardly begun
+    finally:
+        os.close(folder)
+    return unneeded(os.path.dirname(path), layers)
+
+
+def unneeded(store: str, keys: list[str]) -> list[str]:
+    """The folders of those snapshots that are deleted, and that nothing is laid over any more.
+
+    What a delete that was cut short left behind is returned too.
+    """
+    users, found = _users(store), set()
+    while keys:
+        deleted = [key for key in keys if _is_deleted(f"{store}/{key}")]
+        # Sandboxes first: a new snapshot has its record before its source can lose its own.
+        for ledger in jobs.children(os.path.join(os.path.dirname(store), "sandboxes")):
+            users.catch_up(ledger)
+        deleted = [key for key in deleted if not users.need(key)]
+        keys = users.catch_up(store)
+        found |= {key for key in deleted if not users.need(key)}
+    return [f"{store}/{key}" for key in found]
+
+
+def _is_deleted(path: str) -> bool:
+    """One whose folder is locked is being taken. One that is empty is about to be locked."""
     try:
         folder = os.open(path, os.O_DIRECTORY)
-    except FileNotFoundError:
-        return
-    fcntl.flock(folder, fcntl.LOCK_EX)
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(f"{path}/{layout.RECORD}")
-    with contextlib.suppress(OSError):
-        os.rmdir(path)  # if its taking had hardly begun
-    os.close(folder)
-    sweep(os.path.dirname(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    try:
+        fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return bool(os.listdir(folder)) and not layout.read(path)
+    except BlockingIOError:
+        return False
+    finally:
+        os.close(folder)
 
 
-def sweep(store: str) -> None:
-    """Remove the files of deleted snapshots that nothing is laid over any more."""
-    sweeping = os.open(store, os.O_DIRECTORY)
-    fcntl.flock(sweeping, fcntl.LOCK_EX)
-    # One whose folder is locked is being taken. One that is empty is about to be locked.
-    deleted = [
-        path for path in jobs.unlocked_in(store) if jobs.children(path) and not layout.read(path)
-    ]
-    ledgers = jobs.children(os.path.join(os.path.dirname(store), "sandboxes"))
-    # Sandboxes first: a new snapshot has its record before its source can lose its own.
-    needed = {key for ledger in ledgers for key in _layers_in(ledger)} | _layers_in(store)
-    for path in deleted:
-        if os.path.basename(path) not in needed:
-            trees.remove(path)
+class _Users:
+    """The sandboxes and snapshots that are laid over each snapshot of one store.
+
+    Their records are the only account of that, so nothing can disagree with them after a crash or
+    a copy. A folder's layers never change, so each record is read once, and not for every delete.
+    """
+
+    def __init__(self, store: str) -> None:
+        self._store = store
+        self._layers: dict[str, dict[str, list[str]]] = {}
+        """By a folder's parent and its name."""
+        self._over: dict[str, set[str]] = {}
+
+    def need(self, key: str) -> bool:
+        return any(map(layout.read, self._over.get(key, ())))
+
+    def catch_up(self, parent: str) -> list[str]:
+        """Note the folders that came and went. Return those that came as deleted snapshots."""
+        known, deleted = self._layers.setdefault(parent, {}), []
+        try:
+            names = os.listdir(parent)
+        except FileNotFoundError:
+            names = []
+        for name in known.keys() ^ names:
+            path = f"{parent}/{name}"
+            if name in known:
+                for key in known.pop(name):
+                    self._over[key].discard(path)
+                    if not self._over[key]:
+                        del self._over[key]
+            elif record := layout.read(path):
+                known[name] = record["layers"]
+                for key in record["layers"]:
+                    self._over.setdefault(key, set()).add(path)
+            elif parent == self._store and _is_deleted(path):
+                known[name] = []
+                deleted.append(name)
+        return deleted
 
 
-def _layers_in(parent: str) -> set[str]:
-    records = filter(None, map(layout.read, jobs.children(parent)))
-    return {key for record in records for key in record["layers"]}
+_users = functools.cache(_Users)
