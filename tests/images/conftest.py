@@ -50,11 +50,14 @@ def store(home):
 
 @pytest.fixture(autouse=True)
 def docker_config(tmp_path, monkeypatch):
-    """The logins of whoever runs the tests stay out of them."""
+    """The logins and mirrors of whoever runs the tests stay out of them."""
     folder = tmp_path / "docker"
     folder.mkdir()
     (folder / "config.json").write_text("{}")
     monkeypatch.setenv("DOCKER_CONFIG", str(folder))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("REGISTRY_AUTH_FILE", str(tmp_path / "auth.json"))
+    monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "registries.conf"))
     return folder / "config.json"
 
 

@@ -214,14 +214,14 @@ def test_basic_credentials_stay_behind_on_a_redirect(store, docker_config):
 
 def test_outages_are_retried_and_a_cut_download_resumes(store):
     replies = [
-        (206, {}, BIG[2 << 20 :]),
+        (206, {}, BIG[(2 << 20) + 99 :]),
         (200, {"Content-Length": len(BIG)}, BIG[: (2 << 20) + 99]),
         (503, {}, b""),
     ]
     registry = StandIn(lambda _: replies.pop())
     with http_server(registry) as address:
         assert store.tree(f"{address}/app")["big"] == CONTENT
-    assert [each["Range"] for each in registry.layer_requests] == [None, None, "bytes=2097152-"]
+    assert [each["Range"] for each in registry.layer_requests] == [None, None, "bytes=2097251-"]
 
 
 @pytest.mark.parametrize(

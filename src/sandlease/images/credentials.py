@@ -1,4 +1,4 @@
-"""What `docker login` saved, in its config file or in a credential helper."""
+"""What `docker login` or `podman login` saved, in a file or in a credential helper."""
 
 import base64
 import os
@@ -47,18 +47,47 @@ def docker_folder() -> Path:
     return Path(os.environ.get("DOCKER_CONFIG") or "~/.docker").expanduser()
 
 
-def find_credentials(registry: str) -> Credentials | None:
-    """Raises `CredentialsRejected` if the file or the helper is broken. This blocks."""
-    path = docker_folder() / "config.json"
+def config_home() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser()
+
+
+def find_credentials(registry: str, repository: str = "") -> Credentials | None:
+    """Raises `CredentialsRejected` if there is none and a file or helper is broken. This blocks."""
+    name = f"{registry}/{repository}".rstrip("/")
+    broken = None
+    for path in (docker_folder() / "config.json", *_auth_files()):
+        try:
+            if found := _find_in(path, name):
+                return found
+        except CredentialsRejected as error:
+            broken = broken or error
+    if broken:
+        raise broken
+    return None
+
+
+def _auth_files() -> list[Path]:
+    """Those of Podman, Buildah and Skopeo, in their own order."""
+    runtime = os.environ.get("XDG_RUNTIME_DIR")
+    folder = Path(runtime, "containers") if runtime else Path(f"/run/containers/{os.getuid()}")
+    first = Path(os.environ.get("REGISTRY_AUTH_FILE") or folder / "auth.json")
+    return list(filter(os.path.isfile, (first, config_home() / "containers/auth.json")))
+
+
+def _find_in(path: Path, name: str) -> Credentials | None:
+    registry = name.partition("/")[0]
     try:
         text = path.read_text("utf-8-sig").strip()
         config = msgspec.json.decode(text or "{}", type=_Config)
-        helpers = {_host(key): name for key, name in (config.cred_helpers or {}).items()}
+        helpers = {_host(key): helper for key, helper in (config.cred_helpers or {}).items()}
         helper = helpers.get(registry, config.creds_store)
         if helper and (found := _ask_helper(helper, registry)):
             return found
-        for key, login in (config.auths or {}).items():
-            if _host(key) != registry:
+        # Docker ignores a key's path. To the others it is a namespace, and the longest wins.
+        covered = _host if path == docker_folder() / "config.json" else _namespace
+        logins = [(covered(key), login) for key, login in (config.auths or {}).items()]
+        for prefix, login in sorted(logins, key=lambda each: -len(each[0])):
+            if not f"{name}/".startswith(f"{prefix}/"):
                 continue
             if login.auth:
                 pair = base64.b64decode(login.auth).decode()
@@ -70,6 +99,11 @@ def find_credentials(registry: str) -> Credentials | None:
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise CredentialsRejected(f"{path} can't be read: {error}") from None
     return None
+
+
+def _namespace(key: str) -> str:
+    path = "" if "://" in key else key.partition("/")[2]
+    return f"{_host(key)}/{path}".rstrip("/")
 
 
 def _host(key: str) -> str:

@@ -5,11 +5,12 @@ import contextlib
 import anyio
 from anyio import to_thread
 
-from sandlease.errors import ImageRefused
+from sandlease.errors import ImageRefused, SandleaseError
 from sandlease.images import manifests, progress
 from sandlease.images.cache import StoredImage, hex_of
 from sandlease.images.limits import MAX_BYTES, MAX_INDEX_DEPTH, Budget
 from sandlease.images.manifests import Descriptor, Manifest
+from sandlease.images.mirrors import Location, locations_of
 from sandlease.images.reference import Reference
 from sandlease.images.registry import Repository
 from sandlease.images.staging import Staging
@@ -18,14 +19,38 @@ _PARALLEL_DOWNLOADS = 4
 
 
 async def pull(staging: Staging, reference: Reference) -> StoredImage:
-    async with contextlib.aclosing(await to_thread.run_sync(Repository, reference)) as repository:
+    """The first location that has the image's manifest and config serves its layers too."""
+    *mirrors, last = await to_thread.run_sync(locations_of, reference)
+    async with contextlib.AsyncExitStack() as opened:
         with progress.step(f"Pulling {reference.familiar}"):
-            config_blob, layers = await _native_manifest(repository, reference)
-            raw_config = await repository.config(config_blob)
+            repository, raw_config, layers = await _first_to_serve(opened, mirrors, last)
             config = manifests.decode_config(raw_config, len(layers))
             by_diff_id = dict(zip(config.diff_ids, layers, strict=True))
             await _fetch_layers(repository, staging, by_diff_id)
             return await to_thread.run_sync(staging.add_image, raw_config, config)
+
+
+async def _first_to_serve(
+    opened: contextlib.AsyncExitStack, mirrors: list[Location], last: Location
+) -> tuple[Repository, bytes, list[Descriptor]]:
+    async def ask(location: Location) -> tuple[Repository, bytes, list[Descriptor]]:
+        repository = await to_thread.run_sync(Repository, location.reference, location.insecure)
+        opened.push_async_callback(repository.aclose)
+        config, layers = await _native_manifest(repository, location.reference)
+        return repository, await repository.config(config), layers
+
+    failures = []
+    for mirror in mirrors:
+        try:
+            return await ask(mirror)
+        except SandleaseError as error:
+            failures.append(str(error))
+    try:
+        return await ask(last)
+    except SandleaseError as error:
+        if not failures:
+            raise
+        raise type(error)(f"{error}. Its mirrors failed too: {'; '.join(failures)}") from None
 
 
 async def _native_manifest(
