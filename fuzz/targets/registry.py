@@ -30,10 +30,12 @@ def seeds():
     found = answer(200, b"Docker-Content-Digest: " + digest, b"{}")
     bearer = b'WWW-Authenticate: Bearer realm="https://auth.example.com/token",service="x"'
     basic = answer(401, b'WWW-Authenticate: Basic realm="x"')
+    moved = answer(307, b"Location: https://other.example.com/v2/app/manifests/1")
     for answers in (
         [answer(200, body=listed)],
         [answer(401, bearer), answer(200, body=b'{"token": "abc"}'), found],
         [basic, answer(307, b"Location: https://xn--bcher-kva.example:8443/blob"), found],
+        [moved, answer(401, bearer), answer(200, body=b'{"token": "abc"}'), moved, found],
         [answer(429, b"Retry-After: 0"), answer(503), found],
         [answer(404, body='{"errors": [{"message": "no “app”"}]}'.encode())],
     ):
@@ -42,25 +44,28 @@ def seeds():
 
 @synchronous
 async def check(data):
-    requests = []
+    requests, challengers = [], {_NAME.registry}
     with contextlib.suppress(ImageRefused, ProviderUnavailable):
-        document = await ask_for_manifest(data.split(b"\0"), requests)
+        document = await ask_for_manifest(data.split(b"\0"), requests, challengers)
         manifests.choose_native(manifests.decode("it", document, manifests.Manifest))
 
-    assert len(requests) <= 90
+    assert len(requests) <= 210
     for request in requests:
         assert request.url.scheme == "https"
         assert 0 <= (request.url.port or 0) < 65536
         if request.headers.get("authorization", "").startswith("Bearer"):
-            assert request.url.host == _NAME.registry, "a token followed a redirect"
+            assert request.url.host in challengers, "a token followed a redirect"
 
 
-async def ask_for_manifest(answers, requests):
+async def ask_for_manifest(answers, requests, challengers):
     answers = iter(answers)
 
     def serve(request):
         requests.append(request)
-        return _response(next(answers, b""))
+        response = _response(next(answers, b""))
+        if response.status_code == 401:
+            challengers.add(request.url.host)
+        return response
 
     client = functools.partial(httpx.AsyncClient, transport=httpx.MockTransport(serve))
     with (
@@ -70,7 +75,7 @@ async def ask_for_manifest(answers, requests):
             _RETRY_DELAYS=(0, 0),
             _LONGEST_RETRY_AFTER=0,
             _trusted_authorities=lambda _: True,
-            find_credentials=lambda _: Credentials("ada", "secret"),
+            find_credentials=lambda *_: Credentials("ada", "secret"),
         ),
     ):
         async with contextlib.aclosing(registry.Repository(_NAME)) as repository:

@@ -23,6 +23,7 @@ from sandlease.images.reference import DOCKER_HUB, Reference, is_loopback
 _RETRY_DELAYS = (0.1, 0.4, 1.5)
 _LONGEST_RETRY_AFTER = 10
 _MAX_REDIRECTS = 10
+_MAX_CHALLENGES = 3
 _WRITE_BYTES = 1 << 20
 _ACCEPT = {"Accept": ", ".join(MANIFEST_TYPES)}
 _TIMEOUT = httpx.Timeout(60, connect=10)
@@ -172,7 +173,7 @@ class Repository:
         try:
             answered: set[_Origin] = set()
             while response.status_code == httpx.codes.UNAUTHORIZED:
-                if _origin(response.url) in answered or len(answered) == _MAX_REDIRECTS:
+                if _origin(response.url) in answered or len(answered) == _MAX_CHALLENGES:
                     break
                 answered.add(_origin(response.url))
                 await response.aclose()
