@@ -8,6 +8,7 @@ from sandlease.contract.values import Capability, Created, Fault, Ref, Request, 
 from sandlease.model.image import Accepts
 from sandlease.model.records import Check
 from sandlease.model.spec import Network, Spec
+from sandlease.model.units import Seconds
 
 __all__ = [
     "Accepts",
@@ -25,6 +26,7 @@ __all__ = [
     "Provider",
     "Ref",
     "Request",
+    "Seconds",
     "Spec",
     "State",
     "Terminal",

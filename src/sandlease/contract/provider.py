@@ -21,6 +21,7 @@ from sandlease.host.paths import state_home
 from sandlease.model.image import Accepts, Image
 from sandlease.model.records import Check, Metrics, NetworkRefusal
 from sandlease.model.spec import Isolation, Network, Spec
+from sandlease.model.units import Seconds
 
 
 def secret(*, default: None = None) -> Any:
@@ -49,11 +50,11 @@ class Provider(_Settings, ABC):
     `ProviderUnavailable` for an outage, and `SandboxGone` when the guest doesn't answer.
     """
 
-    create_timeout: float = 120.0
+    create_timeout: Seconds = 120.0
     """Seconds that `create` gets before the chain moves on. `prepare` isn't counted."""
-    rolling_deadline: float | None = None
+    rolling_deadline: Seconds | None = None
     """How far ahead the warden keeps the provider's own deadline. None where it can't be moved."""
-    settling_time: float = 0.0
+    settling_time: Seconds = 0.0
     """For how long a create whose reply was lost may still turn up."""
 
     capabilities: ClassVar[frozenset[Capability]] = frozenset()

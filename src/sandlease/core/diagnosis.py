@@ -8,6 +8,8 @@ from msgspec import Struct, structs
 from sandlease.core.chains.chain import Chain
 from sandlease.core.chains.registry import Bound, Broken, as_ours, broken_plugins
 from sandlease.core.chains.screening import refusal
+from sandlease.core.chains.settings import load_settings
+from sandlease.core.chains.typos import unread_variables
 from sandlease.core.context import Core
 from sandlease.core.guest import commands
 from sandlease.core.lifecycle.creation import create
@@ -51,6 +53,7 @@ async def examine_machine(core: Core, chain: Chain) -> tuple[list[Check], bool]:
     checks = [Check("ledger", True, str(core.ledger.path))]
     for name, error in (await anyio.to_thread.run_sync(broken_plugins)).items():
         checks.append(Check(f"plugin {name}", False, str(error)))
+    checks += await anyio.to_thread.run_sync(_examine_other_settings, core, chain)
     working = []
     for member in chain.members:
         own = await _examine_provider(member)
@@ -86,6 +89,22 @@ async def network_refusals(core: Core, sandbox_id: str) -> list[NetworkRefusal]:
             _, bound = await core.reach(record.resource)
             return await bound.provider.network_refusals(bound.ref(record.resource))
     return []
+
+
+def _examine_other_settings(core: Core, chain: Chain) -> list[Check]:
+    """Those that this chain doesn't use, so that a create never looks at them."""
+    checks, settings = [], load_settings()
+    paths = {member.name: member.stored.path for member in chain.members}
+    for name in sorted(settings.providers.keys() - paths.keys()):
+        try:
+            core.registry.resolve(name, settings)
+        except SandleaseError as error:
+            checks.append(Check(f"{name}: settings", False, str(error), optional=True))
+    for variable, _ in unread_variables(settings, paths):
+        checks.append(
+            Check(variable, False, "it is set, and no setting has that name", optional=True)
+        )
+    return checks
 
 
 async def _examine_provider(member: Bound | Broken) -> list[Check]:

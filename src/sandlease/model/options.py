@@ -61,9 +61,14 @@ def parse_spec(options: Mapping[str, Any]) -> Spec:
 def refuse_unknown(given: Iterable[str], known: Collection[str], what: str) -> None:
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(str(name).lower(), known, n=1)
-            fix = f"did you mean {close[0]!r}?" if close else f"use {', '.join(sorted(known))}"
-            raise InvalidArgument(f"unknown {what} {name!r:.80}: {fix}")
+            raise InvalidArgument(f"unknown {what} {name!r:.80}: {suggest(str(name), known)}")
+
+
+def suggest(name: str, known: Collection[str]) -> str:
+    spellings = {each.lower(): each for each in known}
+    if close := difflib.get_close_matches(name.lower()[:200], spellings, n=1):
+        return f"did you mean {spellings[close[0]]!r}?"
+    return f"use {', '.join(sorted(known))}."
 
 
 def parse_name(name: object) -> str:

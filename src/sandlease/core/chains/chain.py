@@ -9,6 +9,7 @@ from functools import cached_property
 from sandlease.contract import Catalog, Provider
 from sandlease.core.chains.registry import Bound, Broken, Registry
 from sandlease.core.chains.settings import load_settings
+from sandlease.core.chains.typos import refuse_typos
 from sandlease.errors import InvalidArgument, NoProviderAvailable, SandleaseError
 from sandlease.host.processes import own_space
 from sandlease.ledger.rows import Binding
@@ -60,7 +61,9 @@ def resolve_chain(registry: Registry, choice: ProviderChoice | None) -> Chain:
             raise InvalidArgument(f"a provider is a name or a Provider instance, not {each!r:.80}")
     if not 0 < len(choices) <= MAX_CHAIN:
         raise InvalidArgument(f"name from 1 to {MAX_CHAIN} providers, not {len(choices)}")
-    return Chain(tuple(registry.resolve(each, settings) for each in choices))
+    members = tuple(registry.resolve(each, settings) for each in choices)
+    refuse_typos(settings, members)
+    return Chain(members)
 
 
 def nobody_served(refusals: Sequence[tuple[str, SandleaseError]]) -> NoProviderAvailable:

@@ -15,6 +15,7 @@ import msgspec
 
 from sandlease.contract import Capability, Provider, Ref
 from sandlease.core.chains.settings import Settings, load_settings
+from sandlease.core.chains.spellings import as_declared
 from sandlease.errors import (
     InvalidArgument,
     InvalidSettings,
@@ -168,6 +169,13 @@ def installed() -> dict[str, str]:
     return {point.name.lower(): point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
 
 
+def class_at(path: str) -> type[Provider] | None:
+    try:
+        return _load(path)
+    except Unsupported:
+        return None
+
+
 def broken_plugins() -> dict[str, Unsupported]:
     broken = {}
     for name, path in installed().items():
@@ -198,7 +206,7 @@ def _load(path: str) -> type[Provider]:
 def _construct(cls: type[Provider], binding: Binding, home: Path) -> Provider:
     try:
         refuse_unknown(binding.settings, _fields(cls), "setting")
-        provider = msgspec.convert(binding.settings, cls, strict=False)
+        provider = msgspec.convert(as_declared(cls, binding.settings), cls, strict=False)
     except (InvalidArgument, msgspec.ValidationError) as error:
         raise InvalidSettings(f"in the settings of the {binding.name} provider: {error}") from None
     provider.home = home
@@ -229,7 +237,7 @@ def _changed_settings(provider: Provider) -> dict[str, Any]:
         if getattr(provider, name) != field.default
     }
     # Through JSON, so that they equal what the ledger and the warden get.
-    return dict(msgspec.json.decode(msgspec.json.encode(changed)))
+    return dict(msgspec.json.decode(msgspec.json.encode(changed, enc_hook=os.fspath)))
 
 
 @functools.cache

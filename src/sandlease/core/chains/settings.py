@@ -39,10 +39,14 @@ class Settings(Struct, frozen=True):
         """One provider's settings."""
         found = {key: value for key, value in self.providers.get(name, {}).items() if key != "type"}
         for field in fields:
-            variable = f"SANDLEASE_{name}_{field}".upper().replace("-", "_")
+            variable = variable_for(name, field)
             if value := os.environ.get(variable, "").strip():
                 found[field] = _parse_variable(variable, value)
         return found
+
+
+def variable_for(provider: str, setting: str) -> str:
+    return f"SANDLEASE_{provider}_{setting}".upper().replace("-", "_")
 
 
 def load_settings() -> Settings:
@@ -67,19 +71,29 @@ def _load(path: Path, modified: int, size: int) -> Settings:
     if size > _MAX_BYTES:
         raise InvalidArgument("a settings file is limited to 1 MiB")
     table = _lower_keys(tomllib.loads(path.read_text(encoding="utf-8-sig")), depth=3)
+    if isinstance(table.get("provider"), dict):
+        raise InvalidArgument("a provider's table is [providers.NAME], not [provider.NAME]")
+    for key, value in table.items():
+        if isinstance(value, dict) and not key.startswith("prov"):
+            raise InvalidArgument(f"unknown table [{key:.80}]: did you mean [providers.{key:.80}]?")
     refuse_unknown(table, Settings.__struct_fields__, "setting")
+    for name, own in table["providers"].items() if isinstance(table.get("providers"), dict) else ():
+        if not isinstance(own, dict):
+            raise InvalidArgument(f"put {name!r:.80} in a table such as [providers.local]")
     return msgspec.convert(table, Settings)
 
 
 def _lower_keys(table: Any, depth: int) -> Any:
-    """Our own keys ignore case. Deeper ones, such as node labels, are the user's data."""
+    """Our own keys ignore case, and a setting's may have hyphens for underscores. Deeper ones,
+    such as node labels, are the user's data."""
     if not depth or not isinstance(table, dict):
         return table
     lowered = {}
     for key, value in table.items():
-        if key.lower() in lowered:
-            raise InvalidArgument(f"{key!r} is given twice, in different letter case: keep one")
-        lowered[key.lower()] = _lower_keys(value, depth - 1)
+        ours = key.lower().replace("-", "_") if depth == 1 else key.lower()
+        if ours in lowered:
+            raise InvalidArgument(f"{key!r} is given twice, in different spellings: keep one")
+        lowered[ours] = _lower_keys(value, depth - 1)
     return lowered
 
 
