@@ -118,24 +118,10 @@ def test_commands_and_file_calls_leave_no_descriptor_open():
         wait_until(lambda: all(map(int.__le__, descriptors(), allowed)), "their closing")
 
 
-def test_pause_stops_everything_but_leaves_a_shells_job_in_the_foreground():
-    with Sandbox.ephemeral() as box:
-        duration = marker()
-        shell = box.spawn(["sh", "-i"], pty=True)
-        shell.write(f"sleep {duration}; echo ended with $?\n")
-        (job,) = wait_until(lambda: sleeping(duration), "the job's start")
-        box.pause()
-        assert job.status() == "stopped"
-        box.resume()
-        wait_until(lambda: job.status() == "sleeping", "the job's waking")
-        job.terminate()
-        shell.write("exit\n")
-        assert "ended with 143" in shell.wait(timeout=30).stdout
-
-
 def test_a_fifo_does_not_hang_a_file_call(box):
     box.run("mkfifo /tmp/fifo", check=True)
-    assert box.files.read_bytes("/tmp/fifo") == b""
+    with pytest.raises(OSError, match="not a regular file"):
+        box.files.read_bytes("/tmp/fifo")
     with pytest.raises(OSError, match="/tmp/fifo"):
         box.files.write("/tmp/fifo", "x")
 

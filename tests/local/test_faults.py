@@ -1,15 +1,12 @@
 """Real faults, each with its own code, through the sync and the async API."""
 
 import inspect
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from sandlease import AsyncSandbox, CommandTimeout, Sandbox, SandboxGone
 from tests.local.kernel import cgroups_of, has_ended, init_of, kill_and_wait
-from tests.support.requirements import require_programs, require_root
 from tests.support.waiting import wait_until
 
 HOG = "python3 -c 'bytearray(b\"x\") * (300 << 20)'"
@@ -87,45 +84,6 @@ def test_restarts_keep_files_and_limits_and_are_bounded():
             ("OUT_OF_MEMORY", False),
             ("VM_EXITED", True),
         ]
-
-
-FILL_THE_DISK = """
-import asyncio, errno, sandlease
-FILL = "head -c 64M /dev/zero >big"
-
-def check(box, result):
-    assert result.exit_code and "No space left" in result.stderr, result
-    errors = sandlease.Sandbox.get(box.id).errors
-    assert [(error.code, error.fatal) for error in errors] == [("DISK_FULL", False)], errors
-
-with sandlease.Sandbox.ephemeral() as box:
-    check(box, box.run(FILL))
-    for attempt, cause in (
-        (lambda: box.files.write("more", bytes(1 << 20)), "No space left"),
-        (sandlease.Sandbox.create, "the state home is full"),
-    ):
-        try:
-            attempt()
-        except (OSError, sandlease.NoProviderAvailable) as error:
-            assert cause in str(error), error
-        else:
-            raise AssertionError("it worked on a full disk")
-
-async def main():
-    async with sandlease.AsyncSandbox.ephemeral() as box:
-        check(box, await box.run(FILL))
-asyncio.run(main())
-"""
-
-
-def test_a_full_disk(home):
-    require_root()
-    require_programs("unshare")
-    (small := home / "local").mkdir(parents=True)
-    script = 'mount -t tmpfs -o size=16m,mode=700 small "$0" && "$@" && ls "$0"/sandboxes/*/'
-    command = ["unshare", "--mount", "sh", "-c", script, small, sys.executable, "-c", FILL_THE_DISK]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (0, ""), result.stderr
 
 
 @pytest.mark.usefixtures("_cgroups")

@@ -25,8 +25,8 @@ from sandlease.contract import (
     Provider,
     Ref,
     State,
-    secret,
     never_ran,
+    secret,
 )
 from sandlease.contract.shell import Exec, Shell
 

@@ -65,6 +65,9 @@ def never_ran(error: E) -> E:
 class Process(ABC):
     """A started command. One task receives while others send, signal or kill."""
 
+    keeps_timeout = False
+    """Its provider alone acts on `Command.timeout`, as a server with a core of its own does."""
+
     @property
     def has_exited(self) -> bool:
         """The command is known to have ended, so its timeout no longer applies."""

@@ -17,6 +17,7 @@ from sandlease.core.guest.connection import Connection
 from sandlease.errors import (
     CommandTimeout,
     InvalidArgument,
+    LimitReached,
     OutOfDescriptors,
     ProviderUnavailable,
     SandboxGone,
@@ -141,8 +142,10 @@ async def start(
     may_have_begun = False
 
     def forbid_retry(_: object, error: BaseException | None, __: object) -> None:
-        if may_have_begun and isinstance(error, SandleaseError) and not error.never_ran:
-            error.retryable = False
+        # Some providers learn only from its stream that there was no room for it.
+        had_no_room = isinstance(error, LimitReached) and error.never_ran
+        if may_have_begun and isinstance(error, SandleaseError) and not had_no_room:
+            error.retryable = error.never_ran = False
 
     async def once() -> Process:
         nonlocal may_have_begun
@@ -214,7 +217,12 @@ async def follow(
             return
         timed_out = True
         helpers.cancel_scope.deadline = anyio.current_time() + TIME_TO_DIE
-        await process.kill()
+        try:
+            await process.kill()
+        except LimitReached as error:  # which is about the kill, and not about the command
+            raise ProviderUnavailable(
+                f"the command timed out, and its kill failed: {error}"
+            ) from error
 
     ending = None
     if timeout is None and input is None:
@@ -222,7 +230,7 @@ async def follow(
     else:
         try:
             async with anyio.create_task_group() as helpers:
-                if timeout:
+                if timeout and not process.keeps_timeout:
                     helpers.start_soon(enforce, timeout)
                 if input:
                     helpers.start_soon(_feed, process, input)

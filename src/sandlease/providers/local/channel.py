@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import json
 import os
 import socket
@@ -26,14 +27,19 @@ class Channel:
 
     @classmethod
     async def to_init(cls, folder: str) -> Self:
-        channel = cls(socket.socket(socket.AF_UNIX))
         try:
-            while not channel._connect(folder):  # noqa: ASYNC110
-                await asyncio.sleep(0.01)
-        except BaseException as error:
-            channel.close()
-            if isinstance(error, FileNotFoundError | ConnectionRefusedError):
-                raise gone() from None
+            channel = cls(socket.socket(socket.AF_UNIX))
+            try:
+                while not channel._connect(folder):  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
+            except BaseException:
+                channel.close()
+                raise
+        except (FileNotFoundError, ConnectionRefusedError):
+            raise gone() from None
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise out_of_descriptors() from None
             raise
         return channel
 
@@ -62,6 +68,9 @@ class Channel:
             except ConnectionError:
                 return False
         return True
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
 
     def expect_bulk(self) -> None:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
@@ -134,6 +143,8 @@ _ERRORS: dict[str, type[errors.SandleaseError]] = {
     for kind in (
         errors.DriveNotFound,
         errors.InvalidArgument,
+        errors.LimitReached,
+        errors.OutOfDescriptors,
         errors.SandboxGone,
         errors.SandboxPaused,
         errors.SnapshotNotFound,
@@ -149,6 +160,12 @@ async def ask_init(folder: str, request: Message, fds: Sequence[int] = ()) -> Me
 
 def malformed() -> errors.ProviderUnavailable:
     return errors.ProviderUnavailable("the sandbox sent a malformed frame")
+
+
+def out_of_descriptors() -> errors.OutOfDescriptors:
+    return errors.OutOfDescriptors(
+        "this program is out of file descriptors: raise `ulimit -n`, or do less at once"
+    )
 
 
 def gone() -> errors.SandboxGone:

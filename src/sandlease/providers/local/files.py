@@ -17,7 +17,7 @@ import msgspec
 
 from sandlease.contract import Files
 from sandlease.model.records import FileInfo
-from sandlease.providers.local.channel import Channel, Message, ask_init, malformed
+from sandlease.providers.local.channel import Channel, Message, ask_init, gone, malformed
 
 MAX_ENTRIES = 1_000_000
 _LATEST = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
@@ -104,7 +104,8 @@ class LocalFiles(Files):
                     raise malformed()
                 yield frame
                 await asyncio.sleep(0)
-        await ask_init(self._folder, {"op": "state"})  # raises if the whole sandbox has gone
+        if (await ask_init(self._folder, {"op": "state"}))["dead"]:
+            raise gone()
         raise OSError(errno.EIO, "the process that made this call was killed in the sandbox", path)
 
 

@@ -75,6 +75,7 @@ class Planner:
         mounts = sorted(chosen, key=lambda mount: len(PurePosixPath(mount["target"]).parts))
 
         writes_to_host = any(not mount.read_only for mount in spec.mounts)
+        workdir = spec.workdir or (image and image.workdir) or DEFAULT_WORKDIR
         return {
             "spares": self._folders.spares,
             "snapshots": self._folders.snapshots,
@@ -86,12 +87,16 @@ class Planner:
             "cpus": spec.cpus,
             "pids": spec.pids,
             "guest": {
-                "workdir": spec.workdir or (image and image.workdir) or DEFAULT_WORKDIR,
+                "workdir": workdir,
+                "is_workdir_ours": image is None and workdir == DEFAULT_WORKDIR,
                 "user": spec.user,
                 "image_user": image and image.user,
                 "env": skeleton.env | (image.env if image else {}),
                 "network_env": guest_environment(spec.network),
                 "memory": spec.memory,
+                "disk": spec.disk,
+                "writable": [mount["target"] for mount in mounts if not mount["read_only"]],
+                "restarts": spec.restart != "never",
                 "shares_host_folder": writes_to_host,
                 "seccomp": [self._usual_filter, *[self._no_setuid_filter] * writes_to_host],
             },

@@ -7,17 +7,34 @@ import contextlib
 import fcntl
 import functools
 import os
+import select
 import struct
 import termios
+import time
 from typing import Literal
 
-from sandlease.contract import Command, Exit, Fault, Output, Process, Terminal
-from sandlease.errors import SandleaseError
-from sandlease.providers.local.channel import Channel, Message, gone, wake
+from msgspec import structs
+
+from sandlease.contract import Command, Exit, Fault, Output, Process, Terminal, never_ran
+from sandlease.errors import ProviderUnavailable, SandleaseError
+from sandlease.providers.local.channel import (
+    Channel,
+    Message,
+    gone,
+    out_of_descriptors,
+    readable,
+    wake,
+)
+from sandlease.providers.local.runtime import wire
 
 _USUAL_PIPE, _LARGEST_PIPE = 1 << 16, 1 << 20
 _TERMINAL_BUFFER = 1 << 17
 _END_OF_FILE = b"\x04"
+_LEFT_TO_THE_PROGRAM = 32
+
+GRACE = 2.0
+_LOOK_EVERY = 0.04
+_QUIET_AFTER_OUTPUT = 0.5
 
 
 async def start(folder: str, command: Command) -> Process:
@@ -30,10 +47,19 @@ async def start(folder: str, command: Command) -> Process:
         "user": command.user,
         "stdin": command.stdin,
         "terminal": size and (size.rows, size.columns),
+        "timeout": command.timeout,
     }
-    channel = await Channel.to_init(folder)
     try:
-        await channel.ask(request)
+        channel = await Channel.to_init(folder)
+    except SandleaseError as error:
+        raise never_ran(error) from None
+    try:
+        await _ask_to_run(channel, request, pipes=2 + command.stdin)
+        if len(channel.fds) < (1 if size else 2 + command.stdin):
+            raise ProviderUnavailable(
+                "the command was killed, since another thread took the file descriptors for its "
+                "output: raise `ulimit -n`"
+            )
         process = LocalProcess(channel, on_terminal=size is not None)
     except BaseException:
         # Nobody will ever hold the command, if it has started.
@@ -45,38 +71,91 @@ async def start(folder: str, command: Command) -> Process:
     return process
 
 
+async def _ask_to_run(channel: Channel, request: Message, pipes: int) -> None:
+    # The kernel drops descriptors that we have no room for, so their places are kept until then.
+    places: list[int] = []
+    try:
+        try:
+            places.extend(os.dup(channel.fileno()) for _ in range(pipes))
+            wire.require_descriptors(_LEFT_TO_THE_PROGRAM)
+        except OSError:
+            raise never_ran(out_of_descriptors()) from None
+        if not await channel.send(request):
+            raise never_ran(gone())
+        await readable(channel.fileno())
+    finally:
+        wire.close_all(places)
+    try:
+        reply = await channel.receive()
+    except SandleaseError as refusal:
+        raise never_ran(refusal) from None
+    if reply is None:
+        raise gone()
+
+
 class _Stream:
     def __init__(self, name: Literal["stdout", "stderr"], descriptor: int) -> None:
         self.name = name
         self.descriptor = descriptor
         self.capacity = _USUAL_PIPE
-        self.left: int | None = None
-        """How much is still the command's own, once it or the stream has ended."""
+        self.is_open = True
+        self.left = 0
+        """How much of what it held when the command ended is still to be read."""
 
     def read(self) -> bytes:
-        size = self.capacity if self.left is None else min(self.capacity, self.left)
         try:
-            data = os.read(self.descriptor, size)
+            data = os.read(self.descriptor, min(self.left or self.capacity, self.capacity))
         except BlockingIOError:
-            if self.left is None:
-                return b""
-            data = b""
+            self.left = 0
+            return b""
         except OSError:  # a terminal's way to end
             data = b""
-        if not data:
-            self.left = 0
-        elif self.left is not None:
-            self.left -= len(data)
-        elif len(data) > _USUAL_PIPE // 2 and self.capacity == _USUAL_PIPE:
+        self.is_open = bool(data)
+        self.left = max(0, self.left - len(data)) if data else 0
+        if len(data) > _USUAL_PIPE // 2 and self.capacity == _USUAL_PIPE:
             # Only for a busy stream, since a user's pipes share one allowance.
             self.capacity = _LARGEST_PIPE
             with contextlib.suppress(OSError):
                 fcntl.fcntl(self.descriptor, fcntl.F_SETPIPE_SZ, _LARGEST_PIPE)
         return data
 
-    def unread(self) -> int:
-        (count,) = struct.unpack("i", fcntl.ioctl(self.descriptor, termios.FIONREAD, bytes(4)))
-        return int(count)
+    def has_writers(self) -> bool:
+        return not wire.has_event(self.descriptor, select.POLLHUP)
+
+
+class _Grace:
+    """The wait for outputs that a command's children hold open after its end.
+
+    A quiet pipe proves nothing on a busy machine, so init is asked what those children are doing.
+    """
+
+    def __init__(self) -> None:
+        self._ends_at = time.monotonic() + GRACE
+        self._quiet_at = 0.0
+        self._idle_looks = 0
+        self._is_filtering = False
+
+    def note_output(self) -> None:
+        self._quiet_at, self._idle_looks = time.monotonic() + _QUIET_AFTER_OUTPUT, 0
+
+    def note_activity(self, activity: str) -> None:
+        self._idle_looks = self._idle_looks + 1 if activity == "idle" else 0
+        self._is_filtering = activity == "filtering"
+        if activity == "frozen":
+            self._ends_at = time.monotonic() + GRACE
+
+    @property
+    def is_over(self) -> bool:
+        return time.monotonic() > self._ends_at
+
+    @property
+    def is_idle(self) -> bool:
+        # Twice, since one look can miss work that passes from one process to another.
+        return self._idle_looks >= 2 and not self.is_output_coming
+
+    @property
+    def is_output_coming(self) -> bool:
+        return self._is_filtering or time.monotonic() < self._quiet_at
 
 
 class LocalProcess(Process):
@@ -95,6 +174,7 @@ class LocalProcess(Process):
             _closed_in_forks().add(self._stdin)
         self._mid_line = False
         self._exit: Exit | None = None
+        self._grace: _Grace | None = None
         self._lost = False
         self._kills_sent = self._kills_done = 0
         self._waiters: set[asyncio.Future[None]] = set()
@@ -111,13 +191,24 @@ class LocalProcess(Process):
             self._wake_all()
 
     def _take(self, message: Message) -> None:
-        if "exit" not in message:
+        if "killed" in message:
             self._kills_done += 1
-            return
-        self._exit = Exit(message["exit"], tuple(Fault(**fault) for fault in message["faults"]))
-        for stream in self._streams:
-            if stream.left is None:  # what comes after this is a background job's
-                stream.left = _TERMINAL_BUFFER if self._on_terminal else stream.unread()
+        elif "exit" in message:
+            faults = tuple(Fault(**fault) for fault in message["faults"])
+            self._exit = Exit(message["exit"], faults, message["timed_out"])
+            for stream in self._open_streams():
+                stream.left = (
+                    _TERMINAL_BUFFER if self._on_terminal else wire.unread(stream.descriptor)
+                )
+        elif self._grace:
+            self._grace.note_activity(message["activity"])
+
+    @property
+    def has_exited(self) -> bool:
+        return self._exit is not None and not self._exit.timed_out
+
+    def _open_streams(self) -> list[_Stream]:
+        return [stream for stream in self._streams if stream.is_open]
 
     def _wake_all(self) -> None:
         for waiter in self._waiters:
@@ -145,16 +236,41 @@ class LocalProcess(Process):
     async def receive(self) -> Output | Exit:
         await asyncio.sleep(0)  # a command that always has output must not hold the loop
         while True:
-            for stream in self._streams:
-                if stream.left != 0 and (data := stream.read()):
-                    if len(data) >= _USUAL_PIPE // 2:
-                        self._streams.reverse()  # nor may one stream starve the other
-                    return Output(stream.name, data)
-            if self._exit:
+            is_over = self._grace is not None and self._grace.is_over
+            if output := self._read(only_closed=is_over):
+                return output
+            streams = self._open_streams()
+            descriptors = tuple(stream.descriptor for stream in streams)
+            if self._exit is None:
+                if self._lost:
+                    raise gone()
+                await self._change(descriptors)
+                continue
+            grace = self._grace = self._grace or _Grace()
+            if not streams or grace.is_idle:
                 return self._exit
-            if self._lost:
-                raise gone()
-            await self._change(tuple(each.descriptor for each in self._streams if each.left != 0))
+            if is_over or self._lost:
+                is_cut = grace.is_output_coming or any(map(wire.unread, descriptors))
+                return structs.replace(self._exit, truncated=is_cut)
+            try:
+                async with asyncio.timeout(_LOOK_EVERY):
+                    await self._change(descriptors)
+            except TimeoutError:
+                await self._channel.send({"op": "activity"})
+
+    def _read(self, only_closed: bool) -> Output | None:
+        # What the command itself wrote comes first, so a slow reader isn't charged for that.
+        own = [stream for stream in self._streams if stream.left]
+        for stream in (*own, *self._open_streams()):
+            is_late = self._exit is not None and not stream.left
+            if not (only_closed and stream.has_writers()) and (data := stream.read()):
+                if is_late:
+                    self._grace = self._grace or _Grace()
+                    self._grace.note_output()
+                if len(data) >= _USUAL_PIPE // 2:
+                    self._streams.reverse()  # one stream must not starve the other
+                return Output(stream.name, data)
+        return None
 
     async def send(self, data: bytes) -> None:
         rest = memoryview(data)

@@ -168,7 +168,13 @@ class LocalProvider(Provider):
         folder = self._folders.sandbox(ref)
         if state.exists(f"{folder}/{CONTROL_SOCKET}"):
             await self._proxies.stop(Path(folder))
-        await self._delete("destroy", folder)
+        try:
+            await self._delete("destroy", folder)
+        except SandleaseError:
+            # No fork server starts once our installation is deleted. The processes can still go.
+            with contextlib.suppress(SandleaseError):
+                await ask_init(folder, {"op": "exit"})
+            raise
 
     async def _delete(self, op: str, folder: str) -> None:
         # A running server may have an abandoned request for it, so this one queues behind that.
@@ -179,6 +185,12 @@ class LocalProvider(Provider):
         # Only the reply proves a claimed member alive: a killed init listens until it has exited.
         with _pidfd_of(pid) as owner:
             await ask_init(self._folders.sandbox(ref), {"op": "owner"}, owner)
+
+    async def set_deadlines(
+        self, ref: Ref, expires_at: float | None, idle_timeout: float | None
+    ) -> None:
+        deadlines = {"op": "deadlines", "expires_at": expires_at, "idle_timeout": idle_timeout}
+        await ask_init(self._folders.sandbox(ref), deadlines)
 
     async def start(self, ref: Ref, command: Command) -> Process:
         return await process.start(self._folders.sandbox(ref), command)
@@ -198,10 +210,7 @@ class LocalProvider(Provider):
         return await self._proxies.refusals(Path(self._folders.sandbox(ref)))
 
     async def metrics(self, ref: Ref) -> Metrics:
-        folder = self._folders.sandbox(ref)
-        usage = await ask_init(folder, {"op": "usage"})
-        disk = await self._server.ask({"op": "measure", "folder": f"{folder}/{layout.FILES}"})
-        return Metrics(**usage, disk_bytes=disk["bytes"])
+        return Metrics(**await ask_init(self._folders.sandbox(ref), {"op": "usage"}))
 
     async def pause(self, ref: Ref) -> None:
         await ask_init(self._folders.sandbox(ref), {"op": "pause"})

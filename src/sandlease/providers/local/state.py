@@ -38,6 +38,8 @@ async def inspect(folder: str) -> State | None:
     except TimeoutError:
         raise ProviderUnavailable("the sandbox's init is alive, but doesn't answer") from None
     faults = tuple(Fault(**fault) for fault in state["faults"])
+    if state["dead"]:
+        return State("dead", Fault(**state["dead"]), faults)
     return State("paused" if state["paused"] else "running", faults=faults)
 
 

@@ -1,5 +1,6 @@
 """The system calls that Python lacks, or that conda's builds of it do."""
 
+import contextlib
 import ctypes
 import os
 
@@ -22,6 +23,9 @@ PR_SET_SECUREBITS = 28
 _PR_SET_NAME = 15
 _PR_SET_SECCOMP = 22
 _PR_SET_NO_NEW_PRIVS = 38
+
+_PTRACE_DETACH, _PTRACE_GETSIGINFO, _PTRACE_SEIZE, _PTRACE_INTERRUPT = 17, 0x4202, 0x4206, 0x4207
+_PTRACE_EVENT_STOP = 128
 
 # Calls this recent have one number on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _CLONE3, _CLOSE_RANGE, _MOUNT_SETATTR = 428, 429, 435, 436, 442
@@ -58,6 +62,22 @@ def open_pidfd(pid: int) -> int:
 
 def signal_pidfd(pidfd: int, number: int) -> None:
     _call("syscall", "signalling a process", _PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
+
+
+def seize(thread: int) -> None:
+    """Become its tracer, and have it stop without a signal."""
+    _call("ptrace", "tracing", _PTRACE_SEIZE, thread, 0, 0)
+    _call("ptrace", "tracing", _PTRACE_INTERRUPT, thread, 0, 0)
+
+
+def detach(thread: int) -> None:
+    """Let it go on, with the signal that it was about to take. Do nothing unless it has stopped."""
+    info = (ctypes.c_int * 32)()
+    with contextlib.suppress(OSError):
+        _call("ptrace", "tracing", _PTRACE_GETSIGINFO, thread, 0, info)
+        number, code = info[0], info[2]
+        pending = 0 if code >> 8 == _PTRACE_EVENT_STOP else number
+        _call("ptrace", "tracing", _PTRACE_DETACH, thread, 0, pending)
 
 
 def copy_range(source: int, target: int, offset: int, size: int) -> int:

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
     Task = Generator[int | float, None, None]
 
+_LONGEST_POLL = 86400
+
 
 class Loop:
     """Runs generators, which yield a descriptor to wait for or a float of seconds to sleep."""
@@ -40,7 +42,8 @@ class Loop:
         while self._reading or self._sleeping:
             timeout = None
             if self._sleeping:
-                timeout = max(0, min(self._sleeping.values()) - time.monotonic()) * 1000
+                due = min(self._sleeping.values())
+                timeout = min(max(0, due - time.monotonic()), _LONGEST_POLL) * 1000
             ready = [(fd, self._reading[fd]) for fd, _ in self._poller.poll(timeout)]
             for descriptor, task in ready:
                 if self._reading.get(descriptor) is task:

@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import array
 import errno
+import fcntl
 import json
 import os
+import resource
 import select
 import socket
 import struct
+import termios
 
 TYPE_CHECKING = False  # importing `typing` would slow every start
 if TYPE_CHECKING:
@@ -45,6 +48,9 @@ def failure(error: Exception) -> Message:
     text = repr(error)
     if isinstance(error, OSError):
         text = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            text = "the sandbox is out of file descriptors: raise `ulimit -Hn`, or do less at once"
+            return {"error": "OutOfDescriptors", "message": text}
         # The kernel has one error for both.
         if error.errno == errno.ENOSPC and str(error.filename).startswith("creating "):
             text = f"{error.filename}: a limit in /proc/sys/user is reached. Raise it with sysctl"
@@ -146,6 +152,18 @@ def has_event(descriptor: int, event: int) -> bool:
     poller = select.poll()
     poller.register(descriptor, event)
     return bool(poller.poll(0))
+
+
+def unread(pipe: int) -> int:
+    (count,) = struct.unpack("i", fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))
+    return int(count)
+
+
+def require_descriptors(spare: int) -> None:
+    """Fail as if the last `spare` descriptors were taken. The lowest free one is always next."""
+    os.close(lowest := os.eventfd(0))
+    if lowest + spare >= resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
 
 def close_all(fds: list[int]) -> None:

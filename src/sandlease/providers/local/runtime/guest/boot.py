@@ -10,8 +10,9 @@ import socket
 import struct
 import sys
 
-from .. import linux, wire
-from . import rootfs, users
+from .. import layout, linux, wire
+from . import oom, rootfs, users
+from .disk import Disk
 from .init import Init
 
 TYPE_CHECKING = False
@@ -34,15 +35,15 @@ def main(server: socket.socket, id_count: int, processes: int) -> NoReturn:
         linux.close_all_but(server.fileno())
         wire.send(server, {"pid": int(os.readlink("/proc/self"))})  # as the host knows it
         mapped, _ = _hear(server)
-        _isolate(processes)
+        ranking = _isolate(processes)
         if mapped["report"]:
             wire.send(server, {})
-        init = _furnish(*_hear(server), id_count)
+        init = _furnish(*_hear(server), id_count, ranking)
         wire.send(server, {})
         _, fds = _hear(server)
         server.close()
         linux.set_name("sandlease-init")
-        init.serve(fds["joins"], fds["oom"], fds["owner"])
+        init.serve(fds)
     except Exception as error:
         wire.send(server, wire.failure(error))
     finally:
@@ -57,7 +58,7 @@ def _hear(server: socket.socket) -> tuple[wire.Message, dict[str, list[int]]]:
     return message, {name: [fds.pop(0) for _ in range(n)] for name, n in message["fds"].items()}
 
 
-def _isolate(processes: int) -> None:
+def _isolate(processes: int) -> oom.Ranking:
     """All that is the same for every sandbox."""
     os.setsid()
     os.setresgid(0, 0, 0)
@@ -69,21 +70,28 @@ def _isolate(processes: int) -> None:
             fcntl.ioctl(probe, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
         except OSError as error:
             raise OSError(error.errno, error.strerror, "raising the loopback interface") from None
+    ranking = oom.Ranking()
     rootfs.stage()
     users.bound_capabilities()
     resource.setrlimit(resource.RLIMIT_NPROC, (processes, processes))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    return ranking
 
 
-def _furnish(plan: wire.Message, fds: dict[str, list[int]], id_count: int) -> Init:
-    linux.prctl(linux.PR_SET_DUMPABLE, 0)
+def _furnish(
+    plan: wire.Message, fds: dict[str, list[int]], id_count: int, ranking: oom.Ranking
+) -> Init:
     # Whatever a later import found would be the guest's.
     sys.meta_path.clear()
+    upper = os.open(layout.FILES, os.O_DIRECTORY, dir_fd=fds["layers"][0])
     rootfs.enter(fds["layers"], plan["memory"])
+    # Before the mounts, whose own parents are made too.
+    is_new = rootfs.is_unused(plan["workdir"], plan["is_workdir_ours"])
     for tree, target in zip(fds["mounts"], plan["targets"], strict=True):
         rootfs.attach(tree, target)
     accounts = users.Accounts(plan["image_user"], id_count, plan["shares_host_folder"])
-    rootfs.make_workdir(plan["workdir"], accounts.find(plan["user"]))
+    rootfs.make_workdir(plan["workdir"], accounts.find(plan["user"]), is_new)
     for program in plan["seccomp"]:
         linux.load_seccomp(bytes.fromhex(program))
-    return Init(wire.adopt(*fds["listener"]), plan, accounts)
+    disk = Disk(upper, plan["writable"], plan["disk"])
+    return Init(wire.adopt(*fds["listener"]), plan, accounts, ranking, disk)

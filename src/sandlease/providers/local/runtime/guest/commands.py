@@ -6,9 +6,12 @@ import contextlib
 import errno
 import fcntl
 import os
+import signal
 import socket
+import stat
 import struct
 import termios
+import time
 
 from .. import linux, wire
 from . import processes
@@ -33,11 +36,15 @@ class Command:
         self.outputs: list[int] = []
         """Held open here, so that a caller's leaving doesn't break the command's pipes."""
         self.tag = processes.open_tag()
+        self.started_at = time.monotonic()
+        self.timer: Task | None = None
+        self.was_killed = self.timed_out = False
+        self._stdin_inode = 0
 
     def start(
         self, request: wire.Message, env: dict[str, str], accounts: Accounts, joins: list[int]
-    ) -> None:
-        """Reply with the outputs, followed by stdin if that is a pipe."""
+    ) -> int:
+        """Reply with the outputs, followed by stdin if that is a pipe. Return the pid."""
         user = accounts.find(request["user"])
         defaults = {"HOME": user.home} | ({"TERM": "xterm"} if request["terminal"] else {})
         env = defaults | env | request["env"]
@@ -52,15 +59,11 @@ class Command:
                 os.set_blocking(ours, False)
             if not (joins or request["terminal"]) and processes.is_alone():
                 self.pid = _spawn(request, env, standard, accounts, user)
-            try:
-                self.pid = self.pid or processes.fork(joins)
-            except BlockingIOError:
-                os.write(standard[2], b"sandlease: the sandbox is at its limit of processes\n")
+            self.pid = self.pid or processes.fork(joins)
             if self.pid == 0:
                 _execute(request, env, standard, accounts, user)
             wire.send(self.client, {}, [*self.outputs, *stdin])
-            if self.pid is None:
-                wire.send(self.client, {"exit": 126, "faults": []})
+            return self.pid
         finally:
             wire.close_all(standard)
             wire.close_all(stdin)
@@ -70,6 +73,7 @@ class Command:
             theirs, ours = os.pipe()
             os.fchmod(theirs, 0o666)
             stdin.append(ours)
+            self._stdin_inode = os.fstat(ours).st_ino
         else:
             theirs = os.open("/dev/null", os.O_RDONLY)
         standard.append(theirs)
@@ -89,11 +93,50 @@ class Command:
         standard += [os.dup(standard[0]), os.dup(standard[0])]
 
     def signal(self, number: int) -> None:
+        self.was_killed |= number == signal.SIGKILL
         if self.pid:
             try:
                 os.killpg(self.pid, number)
             except ProcessLookupError:  # it has yet to make its group
                 os.kill(self.pid, number)
+
+    def kill(self, tag: int) -> Task:
+        self.signal(signal.SIGKILL)
+        yield from processes.kill_tagged(tag)
+
+    def kill_after(self, seconds: float) -> Task:
+        """This goes on if the caller leaves, and so has its own hold on the tag."""
+        tag = os.dup(self.tag)
+        try:
+            yield float(seconds)
+            self.timed_out = True
+            with contextlib.suppress(OSError):
+                yield from self.kill(tag)
+        finally:
+            os.close(tag)
+
+    def activity(self) -> str:
+        """Whether what the command left behind may still have output of the command's to write."""
+        activity = "idle"
+        for pid in processes.tagged(self.tag):
+            unread, is_working = self._unread_input(pid), processes.is_working(pid)
+            if unread or (is_working and unread is not None):
+                return "filtering"
+            if is_working:
+                activity = "busy"
+        return activity
+
+    def _unread_input(self, pid: int) -> int | None:
+        """None unless the process reads a pipe from another, as `tee` does."""
+        with contextlib.suppress(OSError):
+            status = os.stat(path := f"/proc/{pid}/fd/0")
+            if stat.S_ISFIFO(status.st_mode) and status.st_ino != self._stdin_inode:
+                pipe = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+                try:
+                    return wire.unread(pipe)
+                finally:
+                    os.close(pipe)
+        return None
 
 
 def drain(output: int) -> Task:

@@ -1,15 +1,22 @@
-"""Notices what the sandbox does to its commands: a kill for memory, or a full disk."""
+"""Notices what the sandbox does to its commands: a kill for memory, a full disk, no more room."""
 
 from __future__ import annotations
 
 import os
+import signal
 import socket
 import time
 
 from .. import wire
+from . import oom, processes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .commands import Command
 
 _KEPT = 50
 _FULL_BELOW = 1 << 20
+_JUST_NOW = 3.0
 
 
 class Faults:
@@ -22,6 +29,9 @@ class Faults:
         self._memory = memory or 0
         self._last_kill: wire.Message = {}
         self._full_disk: wire.Message | None = None
+        self._host_kills: int | None = None
+        self._host_seen_at = 0.0
+        self._host_killed_after = 0.0
         self._boot = os.urandom(4).hex()
         self._count = 0
 
@@ -39,7 +49,7 @@ class Faults:
             kills = int(words[words.index(b"oom_kill") + 1])
             if kills > self.kills:
                 self.kills = kills
-                self._last_kill = self._record(
+                self._last_kill = self.record(
                     "OUT_OF_MEMORY",
                     "a process was killed because the sandbox reached its memory limit of "
                     f"{self._memory / 2**20:g} MiB",
@@ -52,22 +62,44 @@ class Faults:
             self._full_disk = None
         elif self._full_disk is None:
             message = "the disk that holds the sandbox's files is full"
-            self._full_disk = self._record("DISK_FULL", message)
+            self._full_disk = self.record("DISK_FULL", message)
 
-    def explain_failure(self, kills_before: int) -> list[wire.Message]:
+    def look_at_host(self) -> None:
+        """Without a cgroup, all that the kernel tells us is that it has killed something."""
+        kills = oom.kills_on_the_host()
+        if self._host_kills is not None and kills > self._host_kills:
+            self._host_killed_after = self._host_seen_at
+        self._host_kills, self._host_seen_at = kills, time.monotonic()
+
+    def forget_host(self) -> None:
+        self._host_kills = None
+
+    def explain_failure(self, command: Command, code: int) -> list[wire.Message]:
         """What befell a command that has just failed. A kill is put down to one command only."""
         self.look()
         faults = [self._full_disk] if self._full_disk else []
-        blamed = max(kills_before, self._blamed_kills)
+        blamed = max(command.kills_before, self._blamed_kills)
         if self.kills > blamed:
             self._blamed_kills = blamed + 1
-            faults.append(self._last_kill)
+            return [*faults, self._last_kill]
+        if command.was_killed:
+            return faults
+        if code == 128 + signal.SIGKILL and not self.oom_counter:
+            self.look_at_host()
+            if self._host_killed_after > max(command.started_at, time.monotonic() - _JUST_NOW):
+                message = "a command was killed because the host ran out of memory: set `memory`"
+                faults.append(self.record("OUT_OF_MEMORY", message))
+        elif processes.is_at_limit():
+            faults.append(self.record("LIMIT_REACHED", processes.limit_message()))
         return faults
 
-    def _record(self, code: str, message: str) -> wire.Message:
+    def describe(self, code: str, message: str) -> wire.Message:
         self._count += 1
         name = f"{self._boot}-{self._count}"
-        fault = {"code": code, "message": message, "id": name, "time": time.time()}
+        return {"code": code, "message": message, "id": name, "time": time.time()}
+
+    def record(self, code: str, message: str) -> wire.Message:
+        fault = self.describe(code, message)
         self.history = [*self.history[-_KEPT:], fault]
         self.notify()
         return fault

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _CHUNK = 1 << 20
 _BATCH = 1000
+_NULL_DEVICE = os.makedev(1, 3)
 # A FIFO or a terminal in a file's place must not hang the call.
 _NO_WAITING = os.O_NONBLOCK | os.O_NOCTTY
 
@@ -68,12 +69,25 @@ def _send_data(client: socket.socket, data: bytes | bytearray | memoryview) -> N
 
 
 def _read(client: socket.socket, path: str) -> None:
+    # Looked at first, since opening a FIFO would let its writer go.
+    status = os.stat(path)
+    is_plain = stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)
+    if not (is_plain or status.st_rdev == _NULL_DEVICE):
+        raise ValueError("not a regular file")
     file = os.open(path, os.O_RDONLY | _NO_WAITING)
     while chunk := os.read(file, _CHUNK):
         _send_data(client, chunk)
 
 
 def _write(client: socket.socket, path: str, mode: int | None) -> None:
+    """A file keeps its content until all of the new has come. It is then rewritten in place, so
+    that it keeps its owner, its links and its readers too."""
+    is_new = not os.path.lexists(path)
+    chunks = _receive(client)
+    if os.path.isfile(path):
+        if not os.access(path, os.W_OK):
+            os.close(os.open(path, os.O_WRONLY))  # for the reason
+        chunks = _hold_back(chunks, os.path.dirname(path))
     flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | _NO_WAITING
     # Never more open than asked for, even for a moment.
     first_mode = 0o666 if mode is None else mode & 0o777
@@ -82,12 +96,50 @@ def _write(client: socket.socket, path: str, mode: int | None) -> None:
     except FileNotFoundError:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         file = os.open(path, flags, first_mode)
-    while chunk := client.recv(_CHUNK):
-        while chunk:
-            chunk = chunk[os.write(file, chunk) :]
+    try:
+        _write_all(file, chunks)
+    except OSError:
+        if is_new:
+            os.unlink(path)
+        raise
     if mode is not None:
         os.fchmod(file, mode)
     os.close(file)
+
+
+def _receive(client: socket.socket) -> Iterator[bytes]:
+    while chunk := client.recv(_CHUNK):
+        yield chunk
+    if wire.has_hung_up(client):  # a caller that has sent it all stays for the answer
+        raise OSError(errno.ECONNABORTED, "")
+
+
+def _hold_back(chunks: Iterator[bytes], folder: str) -> Iterator[bytes]:
+    """Take all the chunks now, and give them again: from memory, or else from a nameless file."""
+    held, size = [], 0
+    for chunk in chunks:
+        held.append(chunk)
+        if (size := size + len(chunk)) > _CHUNK:
+            break
+    else:
+        return iter(held)
+    name = _draft_in(folder if os.access(folder, os.W_OK) else "/tmp")
+    file = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    os.unlink(name)
+    _write_all(file, iter(held))
+    _write_all(file, chunks)
+    os.lseek(file, 0, os.SEEK_SET)
+    return iter(lambda: os.read(file, _CHUNK), b"")
+
+
+def _write_all(file: int, chunks: Iterator[bytes]) -> None:
+    for chunk in chunks:
+        while chunk:
+            chunk = chunk[os.write(file, chunk) :]
+
+
+def _draft_in(folder: str) -> str:
+    return f"{folder}/.sandlease-{os.urandom(6).hex()}"
 
 
 def _describe(name: str, path: str, follow_symlinks: bool) -> list[object]:
@@ -145,6 +197,17 @@ class _Tar(tarfile.TarFile):
     def chown(self, *_: object, **__: object) -> None:
         """Whoever extracts owns it all."""
 
+    def makefile(self, tarinfo: tarfile.TarInfo, targetpath: Any) -> None:
+        """An archive that is cut short must not leave half a file in a whole one's place."""
+        draft = _draft_in(os.path.dirname(targetpath))
+        try:
+            super().makefile(tarinfo, draft)
+            os.rename(draft, targetpath)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+            raise
+
 
 def _pack(client: socket.socket, path: str) -> None:
     def whole_seconds(entry: tarfile.TarInfo) -> tarfile.TarInfo:
@@ -163,7 +226,8 @@ def _unpack(client: socket.socket, path: str) -> None:
     def replacing(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
         for entry in tar:
             target = os.path.join(path, entry.name)
-            if os.path.lexists(target) and not (entry.isdir() and os.path.isdir(target)):
+            is_kept = entry.isreg() or (entry.isdir() and os.path.isdir(target))
+            if not is_kept and os.path.lexists(target):
                 os.unlink(target)
             yield entry
 

@@ -3,94 +3,73 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import signal
 import socket
+import time
 
 from .. import linux, wire
 from ..loop import Loop
 from . import commands, files, processes
 from .faults import Faults
+from .freezer import Freezer
+from .lease import Lease
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..loop import Task
+    from .disk import Disk
+    from .oom import Ranking
     from .users import Accounts
 
 _PAUSE = "pause"
+_FIRST_LOOK, _LOOK_AT_MEMORY_EVERY = 0.05, 0.25
+# Kept free for finding and killing processes, and for telling callers that there are no more.
+_FOR_OUR_OWN_WORK, _FOR_REFUSALS = 16, 64
 
 
 class Init:
-    def __init__(self, listener: socket.socket, plan: wire.Message, accounts: Accounts) -> None:
+    def __init__(
+        self,
+        listener: socket.socket,
+        plan: wire.Message,
+        accounts: Accounts,
+        ranking: Ranking,
+        disk: Disk,
+    ) -> None:
         self._env: dict[str, str] = plan["env"]
         self._network_env: dict[str, str] = plan["network_env"]
+        self._restarts: bool = plan["restarts"]
         self._accounts = accounts
+        self._ranking = ranking
+        self._disk = disk
         self._joins: list[int] = []
         self._faults = Faults(plan["memory"])
-        self._following_owner: Task | None = None
         self._running: dict[int, commands.Command] = {}
-        self._freezer = processes.Freezer()
+        self._freezer = Freezer()
+        self._is_watching = self._is_measuring = False
+        self._stopped_for: wire.Message | None = None
         self._loop = Loop()
+        self._lease = Lease(self._loop, lambda: bool(self._faults.watchers))
         self._loop.start(self._reap())
         self._loop.start(self._accept(listener))
+        self._loop.start(disk.begin())
 
-    def serve(self, joins: list[int], oom_counter: list[int], owner: list[int]) -> None:
-        self._joins = joins
-        self._set_owner(owner)
-        if oom_counter:
-            self._faults.oom_counter = oom_counter
-            self._loop.start(self._watch_memory())
+    def serve(self, fds: dict[str, list[int]]) -> None:
+        self._joins = fds["joins"]
+        self._faults.oom_counter = fds["oom"]
+        self._freezer.cgroup = fds.get("cgroup", [])
+        self._lease.set_owner(fds["owner"])
         self._loop.run()
 
-    def _set_owner(self, pidfds: list[int]) -> None:
-        def exit_after(owner: int) -> Task:
-            try:
-                yield owner
-                os._exit(0)
-            finally:
-                os.close(owner)
-
-        if self._following_owner:
-            self._loop.cancel(self._following_owner)
-        self._following_owner = exit_after(pidfds.pop()) if pidfds else None
-        if self._following_owner:
-            self._loop.start(self._following_owner)
-
-    def _reap(self) -> Task:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
-        signals = linux.signal_descriptor(signal.SIGCHLD)
-        while True:
-            yield signals
-            os.read(signals, 128)
-            with contextlib.suppress(ChildProcessError):
-                for _ in range(256):  # then the others get a turn, whatever a fork bomb does
-                    pid, status = os.waitpid(-1, os.WNOHANG)
-                    if not pid:
-                        break
-                    self._ended(pid, os.waitstatus_to_exitcode(status))
-                else:
-                    os.kill(1, signal.SIGCHLD)
-
-    def _ended(self, pid: int, code: int) -> None:
-        if command := self._running.pop(pid, None):
-            command.pid = None
-            faults = self._faults.explain_failure(command.kills_before) if code else []
-            wire.send(command.client, {"exit": code if code >= 0 else 128 - code, "faults": faults})
-        elif code:
-            self._faults.look()
-
-    def _watch_memory(self) -> Task:
-        # A process that the kernel kills may be reaped by a parent that says nothing.
-        while True:
-            yield 2.0
-            self._faults.look_at_memory()
+    # Requests
 
     def _accept(self, listener: socket.socket) -> Task:
         listener.setblocking(False)
         while True:
             yield listener.fileno()
             try:
+                wire.require_descriptors(_FOR_OUR_OWN_WORK)
                 client, _ = listener.accept()
             except OSError:
                 yield 0.01
@@ -98,67 +77,92 @@ class Init:
                 self._loop.start(wire.answer(client, self._dispatch))
 
     def _dispatch(self, client: socket.socket, request: wire.Message, fds: list[int]) -> Task:
-        reply: wire.Message = {}
+        match request["op"]:
+            case "state":
+                self._faults.look()
+                state = {"paused": _PAUSE in self._freezer.holders, "dead": self._stopped_for}
+                wire.send(client, state | {"faults": self._faults.history})
+            case "watch":
+                yield from self._keep_posted(client)
+            case "exit":
+                wire.send(client, {}, [linux.open_pidfd(1)])
+                os._exit(0)
+            case "usage":
+                self._refuse_if_stopped()
+                wire.send(
+                    client, processes.usage() | {"disk_bytes": (yield from self._disk.size())}
+                )
+            case _:
+                self._refuse_if_stopped()
+                self._lease.uses.add(client)
+                try:
+                    yield from self._use(client, request, fds)
+                finally:
+                    self._lease.end_use(client)
+
+    def _use(self, client: socket.socket, request: wire.Message, fds: list[int]) -> Task:
         match request["op"]:
             case "run":
                 return (yield from self._run(client, request))
             case "files":
                 return (yield from self._call_files(client, request))
-            case "watch":
-                return (yield from self._keep_posted(client))
             case "freeze":
                 return (yield from self._freeze_while_connected(client))
-            case "state":
-                self._faults.look()
-                reply = {"paused": _PAUSE in self._freezer.holders, "faults": self._faults.history}
             case "owner":
-                self._set_owner(fds)
+                self._lease.set_owner(fds)
+            case "deadlines":
+                self._lease.set_deadlines(request["expires_at"], request["idle_timeout"])
             case "network_env":
                 self._network_env = request["env"]
             case "socket":  # in the guest's network, for the caller to connect or listen with
                 self._refuse_if_paused()
                 fds += [socket.socket(request["family"]).detach(), linux.open_pidfd(1)]
-            case "usage":
-                reply = processes.usage()
             case "pause":
-                yield from self._freezer.hold(_PAUSE)
+                yield from self._freeze(_PAUSE)
                 self._faults.notify()
             case "resume":
                 self._freezer.release(_PAUSE)
                 self._faults.notify()
-            case "exit":
-                wire.send(client, {}, [linux.open_pidfd(1)])
-                os._exit(0)
-            case unknown:
-                message = f"the sandbox was started by an older Sandlease, which has no {unknown}"
-                raise wire.Refusal("Unsupported", message)
-        wire.send(client, reply, fds)
+        wire.send(client, {}, fds)
         return None
+
+    def _refuse_if_stopped(self) -> None:
+        if self._stopped_for:
+            raise wire.Refusal("SandboxGone", self._stopped_for["message"])
 
     def _refuse_if_paused(self) -> None:
         if _PAUSE in self._freezer.holders:
             raise wire.Refusal("SandboxPaused", "the sandbox is paused: resume it first")
 
-    def _thawed(self) -> Task:
+    def _ready_for_a_child(self) -> Task:
         while self._freezer.holders:
             self._refuse_if_paused()
             yield 0.002
+        self._refuse_if_stopped()
+        if not self._is_watching:
+            self._loop.start(self._watch_guest())
 
     def _run(self, client: socket.socket, request: wire.Message) -> Task:
-        yield from self._thawed()
+        yield from self._ready_for_a_child()
+        wire.require_descriptors(_FOR_REFUSALS)
         self._faults.look_at_memory()
         command = commands.Command(client, self._faults.kills)
         try:
-            command.start(request, self._env | self._network_env, self._accounts, self._joins)
-            if command.pid:
-                self._running[command.pid] = command
+            with self._ranking.for_a_child():
+                env = self._env | self._network_env
+                self._running[command.start(request, env, self._accounts, self._joins)] = command
+            if request["timeout"]:
+                command.timer = command.kill_after(request["timeout"])
+                self._loop.start(command.timer)
             while order := (yield from wire.receive(client, [])):
                 if order["op"] == "signal":
                     with contextlib.suppress(OSError):
                         command.signal(order["number"])
+                elif order["op"] == "activity":
+                    activity = "frozen" if self._freezer.holders else command.activity()
+                    wire.send(client, {"activity": activity})
                 else:
-                    command.signal(signal.SIGKILL)
-                    yield from processes.kill_tagged(command.tag)
+                    yield from command.kill(command.tag)
                     wire.send(client, {"killed": True})
         finally:
             os.close(command.tag)
@@ -166,14 +170,12 @@ class Init:
                 self._loop.start(commands.drain(output))
 
     def _call_files(self, client: socket.socket, request: wire.Message) -> Task:
-        yield from self._thawed()
+        yield from self._ready_for_a_child()
         user = self._accounts.find(request["user"])
-        try:
-            if processes.fork(self._joins):
-                return
-        except BlockingIOError:
-            reason = "the sandbox is at its limit of processes"
-            wire.send(client, {"errno": errno.EAGAIN, "reason": reason})
+        with self._ranking.for_a_child():
+            pid = processes.fork(self._joins)
+        if pid:
+            self._lease.uses.add(pid)
             return
         done = False
         try:
@@ -194,8 +196,109 @@ class Init:
 
     def _freeze_while_connected(self, client: socket.socket) -> Task:
         try:
-            yield from self._freezer.hold(client)
+            yield from self._freeze(client)
             wire.send(client, {})
             yield client.fileno()
         finally:
             self._freezer.release(client)
+
+    def _freeze(self, holder: object) -> Task:
+        yield from self._freezer.hold(holder)
+        if self._freezer.missed:
+            self._faults.record(
+                "NOT_FROZEN",
+                "a program under one of the guest's debuggers ran on through a pause or a "
+                "snapshot: only a cgroup can hold it, which `memory` gives on cgroup v2",
+            )
+
+    # The guest's processes
+
+    def _reap(self) -> Task:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+        signals = linux.signal_descriptor(signal.SIGCHLD)
+        while True:
+            yield signals
+            os.read(signals, 128)
+            with contextlib.suppress(ChildProcessError):
+                for _ in range(256):  # then the others get a turn, whatever a fork bomb does
+                    pid, status = os.waitpid(-1, os.WNOHANG)
+                    if not pid:
+                        break
+                    if os.WIFSTOPPED(status):
+                        self._freezer.has_stopped(pid)
+                    else:
+                        self._ended(pid, os.waitstatus_to_exitcode(status))
+                else:
+                    os.kill(1, signal.SIGCHLD)
+
+    def _ended(self, pid: int, code: int) -> None:
+        if command := self._running.pop(pid, None):
+            command.pid = None
+            if command.timer and not command.timed_out:
+                self._loop.cancel(command.timer)
+            self._loop.start(self._report(command, code if code >= 0 else 128 - code))
+            return
+        if pid in self._lease.uses:
+            self._lease.end_use(pid)
+        if code:
+            self._faults.look()
+
+    def _report(self, command: commands.Command, code: int) -> Task:
+        # If it overran the disk, that is its end, however quickly it finished.
+        yield from self._look_at_disk(after_a_command=True)
+        if not self._stopped_for:
+            faults = self._faults.explain_failure(command, code) if code else []
+            ending = {"exit": code, "faults": faults, "timed_out": command.timed_out}
+            wire.send(command.client, ending)
+
+    def _watch_guest(self) -> Task:
+        """Runs only while the guest has processes, so an empty sandbox never wakes."""
+        self._is_watching = True
+        self._disk.needs_measuring(after_a_command=False)  # what fell so far was others' doing
+        yield min(_FIRST_LOOK, self._disk.next_look())
+        memory_due = 0.0
+        while True:
+            is_last = processes.is_alone()
+            if time.monotonic() > memory_due:
+                memory_due = time.monotonic() + _LOOK_AT_MEMORY_EVERY
+                with contextlib.suppress(OSError):
+                    self._ranking.update()
+                    # A process that the kernel kills may be reaped by a parent that says nothing.
+                    self._faults.look_at_memory()
+                    self._faults.look_at_host()
+            yield from self._look_at_disk(after_a_command=False)
+            if is_last and processes.is_alone():
+                break
+            yield self._disk.next_look()
+        self._faults.forget_host()
+        self._is_watching = False
+
+    def _look_at_disk(self, after_a_command: bool) -> Task:
+        while self._is_measuring:
+            yield 0.002
+        if self._stopped_for or self._freezer.holders:
+            return
+        self._is_measuring = True
+        try:
+            with contextlib.suppress(OSError):
+                if self._disk.needs_measuring(after_a_command):
+                    if self._disk.is_running_out:  # or it would fill the rest while we count
+                        yield from self._freezer.hold(self._disk)
+                    if complaint := (yield from self._disk.judge()):
+                        yield from self._stop_for_disk(complaint)
+        finally:
+            self._freezer.release(self._disk)
+            self._is_measuring = False
+
+    def _stop_for_disk(self, complaint: str) -> Task:
+        """Init stays to say why, since there may be no room to write that down."""
+        self._stopped_for = self._faults.describe("DISK_FULL", complaint)
+        processes.send_signal(-1, signal.SIGKILL)
+        while not processes.is_alone():
+            yield 0.001
+        if self._disk.is_low and self._lease.has_owner and not self._restarts:
+            self._disk.give_back()
+        for use in self._lease.uses:
+            if isinstance(use, socket.socket):
+                use.shutdown(socket.SHUT_RDWR)
+        self._faults.notify()

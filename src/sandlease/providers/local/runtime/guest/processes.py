@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import signal
 import time
 
-from .. import layout, linux
+from .. import layout, linux, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..loop import Task
 
-_STATE, _TERMINAL, _CPU_TIMES = 0, 4, slice(11, 15)
+STATE, PARENT, FLAGS, _CPU_TIMES = 0, 1, 6, slice(11, 15)
 _PATIENCE = 5.0
 _EVERY_KIND_OF_CHILD = 0x40000000
 
@@ -27,6 +28,8 @@ def fork(joins: list[int]) -> int:
     pid = -1
     try:
         pid = os.fork()
+    except BlockingIOError:
+        raise wire.Refusal("LimitReached", limit_message()) from None
     finally:
         if pid:
             renew_tag()
@@ -68,13 +71,13 @@ def kill_tagged(tag: int) -> Task:
         seen: set[int] = set()
         found = False
         while time.monotonic() < deadline:
-            fresh = [pid for pid in reversed(_pids()) if pid not in seen]
+            fresh = [pid for pid in reversed(pids()) if pid not in seen]
             seen.update(fresh)
             again = False
             for pid in fresh:
                 its_tag = _tag_of(pid)
                 if its_tag == wanted:
-                    _signal(pid, signal.SIGKILL)
+                    send_signal(pid, signal.SIGKILL)
                     found = True
                 again |= its_tag in (wanted, None)  # one that has just ended may have left a child
             if not again:
@@ -84,63 +87,31 @@ def kill_tagged(tag: int) -> Task:
         yield 0.001
 
 
+def tagged(tag: int) -> list[int]:
+    wanted = os.fstat(tag).st_ino
+    return [pid for pid in pids() if _tag_of(pid) == wanted]
+
+
+def is_working(pid: int) -> bool:
+    statuses = (layout.process_status(f"{pid}/task/{thread}") for thread in threads(pid))
+    return any(status and status[STATE] in "RD" for status in statuses)
+
+
 def _tag_of(pid: int) -> int | None:
     # By thread, since a process can outlive its main one.
     with contextlib.suppress(OSError):
-        for thread in os.listdir(f"/proc/{pid}/task"):
+        for thread in threads(pid):
             with contextlib.suppress(OSError):
                 return os.stat(f"/proc/{pid}/task/{thread}/ns/cgroup").st_ino
     return None
 
 
-class Freezer:
-    """Stops every process while anybody wants that. Without root there is no cgroup to freeze."""
-
-    def __init__(self) -> None:
-        self.holders: set[object] = set()
-        self._already_stopped: set[int] = set()
-
-    def hold(self, holder: object) -> Task:
-        if not self.holders:
-            self._already_stopped = {pid for pid, now in _statuses().items() if now[_STATE] == "T"}
-        self.holders.add(holder)
-        # A shell that saw its job stop would move it to the background, so it stops first.
-        for pid, status in _statuses().items():
-            if status[_TERMINAL] != "0":
-                yield from self._stop(pid, [pid])
-        yield from self._stop(-1, None)
-
-    def _stop(self, target: int, pids: list[int] | None) -> Task:
-        deadline = time.monotonic() + _PATIENCE
-        while self.holders and time.monotonic() < deadline:
-            _signal(target, signal.SIGSTOP)
-            if all(map(_is_still, pids or _pids())):
-                return
-            yield 0.001
-
-    def release(self, holder: object) -> None:
-        if self.holders == {holder}:
-            for pid in reversed(_pids()):
-                if pid not in self._already_stopped:
-                    _signal(pid, signal.SIGCONT)
-        self.holders.discard(holder)
-
-
-def _is_still(pid: int) -> bool:
-    try:
-        threads = os.listdir(f"/proc/{pid}/task")
-    except OSError:
-        return True
-    statuses = (layout.process_status(f"{pid}/task/{thread}") for thread in threads)
-    return all(status is None or status[_STATE] in "TtZX" for status in statuses)
-
-
 def usage() -> dict[str, float]:
     ended = os.times()
-    ticks = sum(sum(map(int, status[_CPU_TIMES])) for status in _statuses().values())
-    shared = os.statvfs("/dev/shm")
-    memory = (shared.f_blocks - shared.f_bfree) * shared.f_frsize
-    for pid in _pids():
+    statuses = filter(None, map(layout.process_status, pids()))
+    ticks = sum(sum(map(int, status[_CPU_TIMES])) for status in statuses)
+    memory = shared_memory()
+    for pid in pids():
         with contextlib.suppress(OSError, ValueError):
             words = layout.read_text(f"/proc/{pid}/smaps_rollup").split()
             memory += int(words[words.index("Pss:") + 1]) * 1024
@@ -148,14 +119,35 @@ def usage() -> dict[str, float]:
     return {"cpu_seconds": seconds, "memory_bytes": memory}
 
 
-def _pids() -> list[int]:
+def shared_memory() -> int:
+    shared = os.statvfs("/dev/shm")
+    return (shared.f_blocks - shared.f_bfree) * shared.f_frsize
+
+
+def is_at_limit() -> bool:
+    """Whether a command that has just ended was the last that the sandbox had room for."""
+    return not is_alone() and sum(len(threads(pid)) for pid in pids()) + 1 >= _limit()
+
+
+def _limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NPROC)[0] - 1  # init is one
+
+
+def limit_message() -> str:
+    return f"the sandbox is at its limit of {_limit():,} processes and threads: raise `pids`"
+
+
+def pids() -> list[int]:
     return sorted(int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1")
 
 
-def _statuses() -> dict[int, list[str]]:
-    return {pid: status for pid in _pids() if (status := layout.process_status(pid))}
+def threads(pid: int) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except (FileNotFoundError, ProcessLookupError):
+        return []
 
 
-def _signal(pid: int, number: int) -> None:
+def send_signal(pid: int, number: int) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, number)

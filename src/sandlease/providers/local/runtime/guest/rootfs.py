@@ -133,13 +133,19 @@ def attach(tree: int, target: str) -> None:
     os.close(tree)
 
 
-def make_workdir(path: str, user: User) -> None:
+def is_unused(path: str, is_ours: bool) -> bool:
+    """Whether a folder is yet to be made, or is an empty one that we put there."""
+    try:
+        return is_ours and not os.listdir(path) if os.path.lexists(path) else True
+    except OSError:
+        return False
+
+
+def make_workdir(path: str, user: User, is_new: bool) -> None:
+    """Only a new folder is the user's: who owns one can replace every file in it."""
     try:
         os.makedirs(path, exist_ok=True)
-        status, root = os.stat(path), os.stat("/")
-        # Never the owner of a mount, of the root, or of a folder for everybody, such as /tmp.
-        ours = status.st_dev == root.st_dev and status.st_ino != root.st_ino
-        if user.uid not in (0, status.st_uid) and ours and not status.st_mode & stat.S_IWOTH:
+        if is_new and user.uid and os.stat(path).st_dev == os.stat("/").st_dev:  # not a mount
             os.chown(path, user.uid, user.gid)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):

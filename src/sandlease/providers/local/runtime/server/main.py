@@ -134,5 +134,3 @@ class Server:
                 in_background(client, lambda: trees.remove(folder))
             case "sweep":
                 in_background(client, lambda: spares.sweep(folder))
-            case "measure":
-                in_background(client, lambda: {"bytes": trees.measure(folder)})

@@ -14,7 +14,7 @@ import socket
 import struct
 
 from .. import linux, wire
-from ..guest import boot
+from ..guest import boot, oom
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ def _start(ids: Ids) -> socket.socket:
             gc.freeze()
             linux.close_all_but(theirs.fileno())
             linux.set_name("sandlease-spare")
+            oom.rank_inits()
             _serve(theirs, ids)
         finally:
             os._exit(0)

@@ -1,4 +1,4 @@
-"""Removes, measures and copies folders that a guest has written, never following a link."""
+"""Removes and copies folders that a guest has written, never following a link."""
 
 from __future__ import annotations
 
@@ -67,27 +67,6 @@ def _emptying(folder: int, top: int, depth: int) -> Iterator[tuple[int, os.DirEn
                     with _opened(entry.name, folder) as child:
                         yield from _emptying(child, top, depth + 1)
                     os.rmdir(entry.name, dir_fd=folder)
-
-
-def measure(path: str) -> int:
-    """The bytes on disk, down to `MAX_DEPTH`."""
-    linked: dict[int, int] = {}
-
-    def size_of(name: str, parent: int | None, depth: int) -> int:
-        total = 0
-        with contextlib.suppress(OSError), _opened(name, parent) as folder:
-            for child in os.listdir(folder):
-                with contextlib.suppress(FileNotFoundError):
-                    status = os.lstat(child, dir_fd=folder)
-                    if stat.S_ISDIR(status.st_mode) and depth < MAX_DEPTH:
-                        total += status.st_blocks + size_of(child, folder, depth + 1)
-                    elif status.st_nlink > 1:
-                        linked[status.st_ino] = status.st_blocks
-                    else:
-                        total += status.st_blocks
-        return total
-
-    return (size_of(path, None, 0) + sum(linked.values())) * 512
 
 
 def copy(source: str, target: str) -> None:
