@@ -15,6 +15,7 @@ from typing import NoReturn
 
 import msgspec
 
+from sandlease.host import scopes
 from sandlease.host.sockets import socket_address
 from sandlease.network.messages import CONTROL_SOCKET, DONE, Start
 from sandlease.network.proxy.server import Server
@@ -23,11 +24,16 @@ from sandlease.network.proxy.server import Server
 def main() -> None:
     if os.fork():
         os._exit(0)  # the launcher is left with no child to reap
+    with contextlib.suppress(scopes.NoScope):  # a proxy must last as long as its sandbox
+        scopes.enter(os.getpid())
     requests = socket.socket(fileno=os.dup(0))
     nowhere = os.open(os.devnull, os.O_RDWR)
     for standard in (0, 1, 2):
         os.dup2(nowhere, standard)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    # The launcher's are inherited, and a proxy that ignored SIGTERM would hold up a shutdown.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     gc.freeze()  # so that a proxy's collector doesn't copy the pages that they all share
