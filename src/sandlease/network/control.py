@@ -15,7 +15,7 @@ from sandlease.errors import ProviderUnavailable, Unsupported
 from sandlease.host.sockets import socket_address
 from sandlease.model.records import NetworkRefusal
 from sandlease.model.spec import Network
-from sandlease.network.messages import CONTROL_SOCKET, DONE, SetRules, Start, Stop
+from sandlease.network.messages import CONTROL_SOCKET, DONE, PROTOCOL, SetRules, Start, Stop
 from sandlease.network.refusals import read_refusals
 from sandlease.network.upstream import read_upstream
 
@@ -45,7 +45,10 @@ class Proxies:
         await anyio.to_thread.run_sync(self._start, start, listener, lifeline)
 
     async def set_rules(self, folder: Path, network: Network) -> bool:
-        """Return once what the new rules forbid has been cut, or False if no proxy runs."""
+        """Return once what the new rules forbid has been cut, or False if no proxy runs.
+
+        One that other code started is stopped, for the caller to start another.
+        """
         return await anyio.to_thread.run_sync(_tell, folder, SetRules(network))
 
     async def stop(self, folder: Path) -> None:
@@ -117,6 +120,8 @@ def _tell(folder: Path, message: SetRules | Stop) -> bool:
         return False
     except OSError as error:
         raise ProviderUnavailable(f"the sandbox's network proxy doesn't answer: {error}") from error
+    if PROTOCOL.encode() in answer:  # it names the tag that it doesn't know
+        return _tell(folder, Stop())
     if answer not in (DONE, b""):
         raise Unsupported(f"the sandbox's network proxy keeps its old rules: {answer.decode()}")
     return answer == DONE

@@ -1,4 +1,7 @@
-"""What is said to a proxy. A persistent sandbox's proxy may be of an older release."""
+"""What is said to a proxy. One that other code started understands nothing of ours but `Stop`."""
+
+import zlib
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -8,6 +11,10 @@ from sandlease.network.upstream import Upstream
 CONTROL_SOCKET = "proxy.sock"
 DONE = b"\x01"
 
+_SOURCES = sorted(Path(__file__).parent.rglob("*.py"))
+PROTOCOL = f"{zlib.crc32(b''.join(map(Path.read_bytes, _SOURCES))):08x}"
+"""It follows this package's source, so that no change to a message can go unannounced."""
+
 
 class Start(Struct, frozen=True, tag="start.v1"):
     folder: bytes
@@ -15,9 +22,9 @@ class Start(Struct, frozen=True, tag="start.v1"):
     upstream: Upstream
 
 
-class SetRules(Struct, frozen=True, tag="set_rules.v1"):
+class SetRules(Struct, frozen=True, tag=f"set_rules.{PROTOCOL}"):
     network: Network
 
 
 class Stop(Struct, frozen=True, tag="stop.v1"):
-    """It gets no answer: the connection closes because the process has ended."""
+    """It never changes, and gets no answer: the connection closes because the process has ended."""

@@ -32,7 +32,8 @@ class Networks:
             if network != "none":
                 await self._connect(container, network)
             await run_sync(write_atomically, folder / _RULES, msgspec.json.encode(network))
-            await self._proxies.set_rules(folder, network)
+            if not await self._proxies.set_rules(folder, network) and network != "none":
+                await self._connect(container, network)
 
     async def change_rules(self, container: Container, network: Network) -> None:
         """One that is on an engine's network leaves it for good, unless it stays public."""

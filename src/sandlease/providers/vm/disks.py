@@ -8,6 +8,7 @@ from typing import Any
 from anyio.to_thread import run_sync
 
 from sandlease.errors import ImageRefused, ProviderUnavailable, SandboxGone
+from sandlease.host.files import flush
 from sandlease.host.locks import locked
 from sandlease.images import ImageStore, StoredImage
 from sandlease.providers.vm import templates
@@ -39,6 +40,7 @@ async def ensure_disk(
                 await store.flatten(image, tar)
                 await run_sync(_format, made, tar, room)
                 await _unpack(machine, made, tar)
+                await run_sync(flush, made)
                 await run_sync(os.rename, made, disk)
         except SandboxGone as error:
             raise ProviderUnavailable(f"the VM that unpacks the image died: {error}") from None

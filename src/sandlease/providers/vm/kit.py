@@ -10,7 +10,14 @@ from msgspec import Struct
 from sandlease.errors import Unsupported
 from sandlease.host.files import write_atomically
 
-_SCRIPTS = Path(__file__).with_name("guest")
+# Read along with the code that calls them, so that an upgrade under a program changes neither.
+_SCRIPTS = {
+    f"sandlease/{path.name}": path.read_bytes()
+    for path in sorted(Path(__file__).with_name("guest").iterdir())
+}
+PROTOCOL = hashlib.sha256(b"".join(_SCRIPTS.values())).hexdigest()[:16]
+"""Our commands suit only a guest that booted with the same scripts."""
+
 _FOLDERS = ("bin", "lib", "modules", "sandlease")
 _LINKS = {"lib64": "lib", "bin/sh": "../sandlease/busybox", "sandlease/sh": "busybox"}
 _CURRENT = "guest.v1"
@@ -45,8 +52,7 @@ def install(cache: Path, kernel: bytes, programs: dict[str, bytes]) -> None:
 
 def current(cache: Path) -> Kit:
     """Our scripts are added here, so that upgrading Sandlease needs no new `prepare`."""
-    scripts = {f"sandlease/{path.name}": path.read_bytes() for path in sorted(_SCRIPTS.iterdir())}
-    archive = b"".join([*_cpio(stat.S_IFREG, scripts), *_cpio(0, {"TRAILER!!!": b""})])
+    archive = b"".join([*_cpio(stat.S_IFREG, _SCRIPTS), *_cpio(0, {"TRAILER!!!": b""})])
     try:
         name = (cache / _CURRENT).read_text()
         both = f"{name}-{_digest(archive)}"
