@@ -3,8 +3,9 @@
 import contextlib
 import ctypes
 import os
+import signal
 
-_CLONE_PARENT = 0x8000
+_CLONE_PARENT, _CLONE_INTO_CGROUP = 0x8000, 0x200000000
 CLONE_NEWNS = 0x20000
 CLONE_NEWCGROUP = 0x2000000
 CLONE_NEWUTS = 0x4000000
@@ -26,6 +27,7 @@ _PR_SET_NO_NEW_PRIVS = 38
 
 _PTRACE_DETACH, _PTRACE_GETSIGINFO, _PTRACE_SEIZE, _PTRACE_INTERRUPT = 17, 0x4202, 0x4206, 0x4207
 _PTRACE_EVENT_STOP = 128
+_SI_USER = 0
 
 # Calls this recent have one number on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _CLONE3, _CLOSE_RANGE, _MOUNT_SETATTR = 428, 429, 435, 436, 442
@@ -54,6 +56,16 @@ def clone_sibling(flags: int) -> int:
     """Fork into new namespaces, as a child of our parent. Only for a process with one thread."""
     arguments = _words(flags | _CLONE_PARENT, 0, 0, 0, 0, 0, 0, 0)
     return _call("syscall", "creating a user namespace", _CLONE3, arguments, len(arguments))
+
+
+def clone_into(cgroup: int) -> int:
+    """Fork into this cgroup, which the child sees as the root. Only for a process with one thread.
+
+    Moving the child there afterwards would pause the whole kernel, for 8 to 24 ms.
+    """
+    flags = _CLONE_INTO_CGROUP | CLONE_NEWCGROUP
+    arguments = _words(flags, 0, 0, 0, signal.SIGCHLD, 0, 0, 0, 0, 0, cgroup)
+    return _call("syscall", "forking into a cgroup", _CLONE3, arguments, len(arguments))
 
 
 def open_pidfd(pid: int) -> int:
@@ -158,9 +170,15 @@ def load_seccomp(program: bytes) -> None:
     prctl(_PR_SET_SECCOMP, 2, _words(len(program) // 8, ctypes.addressof(code)))
 
 
-def signal_descriptor(number: int) -> int:
-    mask = _words(1 << (number - 1), *[0] * 15)
+def signal_descriptor(*numbers: int) -> int:
+    mask = _words(sum(1 << (number - 1) for number in numbers), *[0] * 15)
     return _call("signalfd", "signalfd", -1, mask, os.O_CLOEXEC | os.O_NONBLOCK)
+
+
+def read_signal(descriptor: int) -> tuple[int, bool]:
+    """Its number, and whether it came from outside our pid namespace, which nobody can feign."""
+    number, _, code, sender, *_ = memoryview(os.read(descriptor, 128)).cast("i")
+    return number, (code, sender) == (_SI_USER, 0)
 
 
 def close_all_but(*kept: int) -> None:
