@@ -58,7 +58,7 @@ def wardens(folder):
             try:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                pids += [pid for pid in map(int, lock.read().split()) if _is_warden(pid)]
+                pids += [pid for pid in map(int, lock.read().split()[:1]) if _is_warden(pid)]
     return pids
 
 

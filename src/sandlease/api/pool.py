@@ -117,6 +117,7 @@ class AsyncPool:
                     return
                 if info.status == "draining":
                     raise NotReady(f"the pool {self.name!r} has expired: apply it again")
+                pools.require_working(self.name, info.error)
                 with anyio.move_on_after(0.25):
                     await refilled.wait()
         why = f": its last refill failed: {self._info.error}" if self._info.error else ""

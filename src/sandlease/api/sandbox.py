@@ -19,6 +19,7 @@ from sandlease.api.process import AsyncForward, AsyncProcess, parse_terminal
 from sandlease.api.resolve import SpecOptions, current_core, resolve
 from sandlease.api.runtime import Undoable, on_runtime
 from sandlease.contract import Capability, Terminal
+from sandlease.core.guarding import unwatched
 from sandlease.core.guest import commands, ports
 from sandlease.core.guest.background import Background
 from sandlease.core.guest.commands import DEFAULT_MAX_OUTPUT, CommandLine, Content
@@ -133,7 +134,8 @@ class AsyncSandbox(Undoable):
     async def get(name_or_id: str) -> SandboxInfo:
         """Read a sandbox's record and its errors, also for a week after it was deleted."""
         core = await current_core()
-        return (await core.ledger.read(sandboxes.get, _reference(name_or_id))).info
+        await unwatched.catch_up(core, _reference(name_or_id))
+        return (await core.ledger.read(sandboxes.get, name_or_id)).info
 
     @staticmethod
     def list(
@@ -147,7 +149,10 @@ class AsyncSandbox(Undoable):
         """List records, by default of the undeleted. Each has an `error_count` and no `errors`."""
 
         async def fetch(query: Query) -> Page[SandboxInfo]:
-            return await (await current_core()).ledger.read(sandboxes.page, query)
+            core = await current_core()
+            if query.cursor is None:
+                await unwatched.catch_up(core)
+            return await core.ledger.read(sandboxes.page, query)
 
         return AsyncListing(fetch, parse_query(labels, page_size, cursor, status, provider))
 

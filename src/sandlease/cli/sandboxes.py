@@ -29,7 +29,7 @@ from sandlease.cli.output import (
 )
 from sandlease.cli.progress import progress_bars
 
-_STATUSES = ("creating", "running", "paused", "failed", "deleting", "deleted")
+_STATUSES = ("creating", "running", "paused", "stopped", "failed", "deleting", "deleted")
 
 
 @click.command()

@@ -10,6 +10,7 @@ from sandlease.core.chains.chain import Chain, nobody_served
 from sandlease.core.chains.registry import Bound
 from sandlease.core.chains.screening import refusal
 from sandlease.core.context import Core
+from sandlease.core.guarding import unwatched
 from sandlease.core.lifecycle import teardown
 from sandlease.core.storage import making
 from sandlease.errors import SandleaseError
@@ -52,12 +53,15 @@ class LedgerCatalog(Catalog):
         await guard.confirm(bound)
         info = await self._ledger.write(pools.apply, wanted)
         await guard.start()
+        await self._ledger.persist()
         return info
 
     async def get_pool(self, name: str) -> PoolInfo:
+        await unwatched.catch_up(self._core)
         return await self._ledger.read(lambda db: pools.describe(db, pools.get(db, name)))
 
     async def list_pools(self, query: Query) -> Page[PoolInfo]:
+        await unwatched.catch_up(self._core)
         return await self._ledger.read(pools.page, query)
 
     async def delete_pool(self, name: str, force: bool) -> None:
@@ -75,6 +79,7 @@ class LedgerCatalog(Catalog):
             async with anyio.create_task_group() as tasks:
                 for _ in range(_DELETES_AT_ONCE):
                     tasks.start_soon(purge_members)
+            await self._ledger.persist()
         self._core.guard(self._chain).nudge()
         if failures:
             await self._core.guard(self._chain).start()
@@ -122,6 +127,7 @@ class LedgerCatalog(Catalog):
             storage_id = await self._ledger.write(storage.end_named, kind, name)
             try:
                 await teardown.purge(self._core, storage_id, [bound])
+                await self._ledger.persist()
             finally:
                 self._core.guard(chain).nudge()
 

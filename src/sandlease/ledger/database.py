@@ -1,6 +1,7 @@
 """Opens the ledger and runs its transactions, off the event loop."""
 
 import contextlib
+import fcntl
 import os
 import sqlite3
 import time
@@ -9,12 +10,16 @@ from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 import msgspec
+from anyio import to_thread
 
-from sandlease.errors import LedgerError
+from sandlease.errors import LedgerError, SandleaseError
+from sandlease.host import descriptors
+from sandlease.host.files import flush
 from sandlease.host.forks import before_fork, no_fork
 from sandlease.host.worker import worker
-from sandlease.ledger import ballast
+from sandlease.ledger import backups, ballast
 from sandlease.ledger.identity import identify
+from sandlease.ledger.rows import SCOPES
 from sandlease.ledger.schema import MIGRATIONS
 from sandlease.ledger.table import Db
 
@@ -29,7 +34,9 @@ _FIXES = {
     sqlite3.SQLITE_READONLY: "it is read-only. Check its permissions",
     sqlite3.SQLITE_BUSY: "another process keeps it locked. Resume or end that process",
 }
-_CORRUPT = "it is corrupt, and was left as it is. Restore it or move it away"
+_CORRUPT = (
+    "it is corrupt, and was left as it is. Restore it, or move it away and see `sandlease lost ls`"
+)
 
 
 class Ledger:
@@ -39,17 +46,22 @@ class Ledger:
     def __init__(self, home: Path) -> None:
         self.home = home
         self.path = home / "ledger.db"
+        self.inode = 0
         self._db: Db | None = None
         before_fork(self._close)
         self._transact("BEGIN", lambda db: None)
-        self._inode = self.path.stat().st_ino
+        self.backups = backups.Backups(home, self.id)
+        with contextlib.suppress(OSError):  # on a full disk, the next process tries again
+            if self.backups.claim():
+                self._flush()  # or a power cut could give it another id
 
     def is_in_place(self) -> bool:
-        """False once its home has been deleted, whatever stands there now."""
+        """False once it has been deleted, emptied or moved away, whatever stands there now."""
         try:
-            return os.stat(self.path).st_ino == self._inode
+            file = os.stat(self.path)
         except OSError:
             return False
+        return file.st_ino == self.inode and file.st_size > 0
 
     async def read(
         self, query: Callable[Concatenate[Db, P], T], *args: P.args, **kwargs: P.kwargs
@@ -69,6 +81,43 @@ class Ledger:
         return await worker("ledger").run_in_turn(
             lambda: self._transact("BEGIN IMMEDIATE", lambda db: query(db, *args, **kwargs), False)
         )
+
+    async def persist(self, *subjects: str) -> None:
+        """Put all that is committed on disk, and bring these records' backups up to date.
+
+        This is for what we acknowledge as lasting. It holds no lock, so it slows nobody else.
+        """
+        for subject in subjects:
+            await self._back_up(subject)
+        try:
+            await to_thread.run_sync(self._flush)
+        except OSError as error:
+            raise self._error(
+                f"{error.strerror}; its disk is full or failing. Mend that"
+            ) from error
+
+    async def back_up_the_rest(self) -> None:
+        scopes = await self.read(SCOPES.all)
+        with contextlib.suppress(OSError):
+            await to_thread.run_sync(self.backups.put_scopes, scopes)
+        for subject in await self.read(backups.missing, self.backups):
+            await self._back_up(subject)
+
+    async def _back_up(self, subject: str) -> None:
+        backup = await self.read(backups.of, subject)
+        for used in backup.uses if backup else ():
+            await self._back_up(used)
+        # A full disk must not fail a change that the ledger has made.
+        with contextlib.suppress(OSError):
+            await to_thread.run_sync(self.backups.put, subject, backup)
+        if backup != await self.read(backups.of, subject):  # another process changed it meanwhile
+            await self._back_up(subject)
+
+    def _flush(self) -> None:
+        # Never the database itself: closing any descriptor of it would drop SQLite's locks. A
+        # checkpoint syncs it before the log is emptied or removed.
+        with contextlib.suppress(FileNotFoundError):
+            flush(Path(f"{self.path}-wal"), self.home)
 
     async def scrub(self) -> None:
         """Empty the write-ahead log, which still holds the values that deletions erased."""
@@ -94,6 +143,8 @@ class Ledger:
                         return query(db)
                 except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
                     raise
+                except OSError as error:
+                    raise self._error(f"{error.strerror}. Mend that") from error
                 except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
                     is_full = _code(error) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
                     if not (is_full and use_ballast and ballast.spend(self.home)):
@@ -107,14 +158,11 @@ class Ledger:
             self._db = None
 
     def _open(self) -> Db:
-        try:
-            self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with contextlib.suppress(FileExistsError):
-                os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
-                ballast.fill(self.home)
-            file = self.path.stat()
-        except OSError as error:
-            raise self._error(f"{error.strerror}. Mend that") from error
+        if not self.inode:
+            self._make_if_absent()
+        elif not self.is_in_place():
+            raise self._error("it was deleted or replaced under this handle. Connect again")
+        file = self.path.stat()
         if file.st_uid != os.geteuid():
             raise self._error(f"it belongs to user {file.st_uid}. Run as that user")
 
@@ -133,7 +181,27 @@ class Ledger:
         except BaseException:
             db.close()
             raise
+        self.inode = file.st_ino
         return db
+
+    def _make_if_absent(self) -> None:
+        def exists() -> bool:
+            return self.path.exists() and self.path.stat().st_size > 0
+
+        if exists():
+            return
+        self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (self.home / "ledger.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if exists():
+                return
+            # Whoever has a lost ledger open still writes its files, so we must share none of them.
+            for suffix in ("-shm", "-wal", ""):
+                Path(f"{self.path}{suffix}").unlink(missing_ok=True)
+            os.close(os.open(self.path, os.O_CREAT, 0o600))
+            with contextlib.closing(sqlite3.connect(self.path)) as db:
+                _use_write_ahead_log(db)  # which gives it a size
+            ballast.fill(self.home)
 
     def _version(self, db: Db) -> int:
         version: int = db.execute("PRAGMA user_version").fetchone()[0]
@@ -150,7 +218,9 @@ class Ledger:
                 db.execute(statement)
             db.execute(f"PRAGMA user_version = {version + 1}")
 
-    def _error(self, problem: str) -> LedgerError:
+    def _error(self, problem: str) -> SandleaseError:
+        if descriptors.are_short(reserve=4):  # which SQLite reports as a file that it can't open
+            return descriptors.refusal()
         return LedgerError(
             f"can't use the ledger {self.path}: {problem}, or set SANDLEASE_HOME to another folder"
         )

@@ -66,6 +66,10 @@ def add_unless_repeated(db: Db, sandbox_id: str, fault: Fault) -> None:
         add(db, sandbox_id, [fault])
 
 
+def mark_survived(db: Db, sandbox_id: str) -> None:
+    _ERRORS.update(db, "sandbox_id = ?", sandbox_id, fatal=False)
+
+
 def read(db: Db, sandbox_id: str) -> list[ErrorRecord]:
     return [
         ErrorRecord(e.code, bool(e.fatal), e.instance, e.message, as_datetime(e.time))

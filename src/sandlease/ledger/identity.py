@@ -12,8 +12,8 @@ from sandlease.ledger.rows import RESOURCES
 from sandlease.ledger.table import Db, Table
 
 
-class _Place(Struct, frozen=True):
-    """Where the ledger was last opened. What the system doesn't tell is empty."""
+class Place(Struct, frozen=True):
+    """Where a ledger was last opened. What the system doesn't tell is empty."""
 
     id: str
     machine: str
@@ -24,13 +24,13 @@ class _Place(Struct, frozen=True):
     inode: str
 
 
-_IDENTITY = Table("identity", _Place)
+_IDENTITY = Table("identity", Place)
 
 
-def identify(db: Db, path: Path) -> str:
+def place_of(path: Path, ledger: str) -> Place:
     file = path.stat()
-    here = _Place(
-        secrets.token_hex(6),
+    return Place(
+        ledger,
         machine_id(),
         socket.gethostname(),
         boot_id(),
@@ -38,9 +38,13 @@ def identify(db: Db, path: Path) -> str:
         str(file.st_dev),
         str(file.st_ino),
     )
+
+
+def identify(db: Db, path: Path) -> str:
+    here = place_of(path, secrets.token_hex(6))
     if last := _IDENTITY.first(db, "TRUE"):
-        if (last.boot, last.device, last.inode) == (here.boot, here.device, here.inode):
-            return last.id  # the very same file, by whatever path and from whatever container
+        if _is_same_file(last, here):
+            return last.id
         if not _is_same_ledger(last, here):
             sandboxes.disown_all(db)
         elif last.host == here.host or RESOURCES.count(db, "TRUE"):
@@ -51,7 +55,16 @@ def identify(db: Db, path: Path) -> str:
     return here.id
 
 
-def _is_same_ledger(last: _Place, here: _Place) -> bool:
+def is_same_home(last: Place, here: Place) -> bool:
+    return _is_same_file(last, here) or (_is_same_ledger(last, here) and last.host == here.host)
+
+
+def _is_same_file(last: Place, here: Place) -> bool:
+    """The very same, by whatever path and from whatever container."""
+    return (last.boot, last.device, last.inode) == (here.boot, here.device, here.inode)
+
+
+def _is_same_ledger(last: Place, here: Place) -> bool:
     same_path, same_inode = last.path == here.path, last.inode == here.inode
     if last.machine and here.machine:
         return last.machine == here.machine and (same_path or same_inode)

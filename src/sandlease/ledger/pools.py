@@ -5,7 +5,7 @@ from collections import Counter
 
 from msgspec import structs
 
-from sandlease.errors import InUse, PoolNotFound
+from sandlease.errors import InUse, NotReady, PoolNotFound
 from sandlease.host.processes import ProcessId
 from sandlease.ledger import listing, sandboxes, storage
 from sandlease.ledger.history import as_datetime
@@ -26,6 +26,9 @@ from sandlease.ledger.table import Db
 from sandlease.model.query import Query
 from sandlease.model.records import Page, PoolInfo
 from sandlease.model.spec import Claim
+
+KEEPS_FAILING = "its members keep failing: "
+"""Begins a pool's error once a second try has failed in a way that waiting won't mend."""
 
 # The oldest ready member, after one for each claimer who is further ahead in line. It is one
 # query, since a warm claim is little more than this.
@@ -87,6 +90,7 @@ def take(db: Db, claim: Claim, place: Presence) -> Record | None:
     pool = get(db, claim.pool)
     if pool.is_draining(now):
         raise PoolNotFound(f"the pool {pool.name!r} has expired: apply it again")
+    require_working(pool.name, pool.error)
     PRESENCE.insert(db, structs.replace(place, subject=pool.id))
     return None
 
@@ -120,17 +124,35 @@ def reserve_member(db: Db, pool: PoolRow, maker: ProcessId) -> SandboxRow:
     return row
 
 
-def note_refill(db: Db, pool: PoolRow, error: str | None) -> None:
+def note_refill(db: Db, pool: PoolRow, error: str | None, may_pass: bool = True) -> None:
     """Back off after an error. A batch that fails together counts once.
 
     A success clears the error but not the count, or members that die once they are ready would be
     replaced at full speed for ever. The count starts over after a quiet minute.
     """
     current = ("id = ? AND revision = ?", pool.id, pool.revision)
+    # `pool` is as it was when this try began, and no try begins until a failed batch has ended.
+    if (
+        error
+        and not may_pass
+        and pool.error
+        and POOLS.count(db, f"{current[0]} AND error IS NOT NULL", *current[1:])
+    ):
+        error = KEEPS_FAILING + error
     POOLS.update(db, *current, error=error)
     if error:
         failures = pool.failures if time.time() < pool.retry_at + 60 else 0
         POOLS.update(db, *current, failures=failures + 1, retry_at=time.time() + backoff(failures))
+
+
+def forget_failures(db: Db, pool: PoolRow) -> None:
+    POOLS.update(db, "id = ?", pool.id, error=None, failures=0, retry_at=0)
+
+
+def require_working(name: str, error: str | None) -> None:
+    """For whoever is about to wait for a member."""
+    if error and error.startswith(KEEPS_FAILING):
+        raise NotReady(f"the pool {name!r} needs mending and applying again, since {error}")
 
 
 def delete(db: Db, name: str, force: bool) -> list[str]:
@@ -151,7 +173,7 @@ def delete(db: Db, name: str, force: bool) -> list[str]:
 
 def remove(db: Db, pool: PoolRow) -> None:
     POOLS.delete(db, "id = ?", pool.id)
-    db.execute("DELETE FROM uses WHERE user_id = ?", (pool.id,))
+    storage.stop_using(db, pool.id)
     listing.set_labels(db, pool.id, {})
 
 

@@ -94,7 +94,9 @@ def doomed(db: Db, parent: str) -> list[Resource]:
 
 
 def unknown(db: Db, keys: list[str]) -> set[str]:
-    return {key for key in keys if not RESOURCES.count(db, "key = ?", key)}
+    """Whichever ledger they were made under."""
+    known = db.execute("SELECT key FROM resources")
+    return set(keys) - {key.rpartition("/")[2] for (key,) in known}
 
 
 def cooling_scopes(db: Db) -> set[str]:

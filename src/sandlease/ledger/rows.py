@@ -40,7 +40,8 @@ class Lease(Struct, frozen=True, kw_only=True):
 
     @property
     def is_usable(self) -> bool:
-        return self.status in ("creating", "running", "paused")
+        """A stopped one is, since a use restarts it."""
+        return self.status in ("creating", "running", "paused", "stopped")
 
     @property
     def has_ended(self) -> bool:
@@ -85,6 +86,7 @@ class Resource(Struct, frozen=True, kw_only=True):
     """Something that may exist at a provider. The row goes only when it is confirmed absent."""
 
     key: str
+    """For what was recovered from a lost ledger, whose mark it carries, this is `LEDGER/KEY`."""
     kind: Kind
     parent: str
     binding: Binding

@@ -52,9 +52,18 @@ def use(db: Db, user_id: str, storage_id: str) -> None:
     db.execute("INSERT INTO uses VALUES (?, ?) ON CONFLICT DO NOTHING", (user_id, storage_id))
 
 
+def stop_using(db: Db, user_id: str) -> None:
+    db.execute("DELETE FROM uses WHERE user_id = ?", (user_id,))
+
+
 def users(db: Db, storage_id: str) -> list[str]:
     query = db.execute("SELECT user_id FROM uses WHERE storage_id = ?", (storage_id,))
     return [user_id for (user_id,) in query]
+
+
+def used(db: Db, user_id: str) -> list[str]:
+    query = db.execute("SELECT storage_id FROM uses WHERE user_id = ? ORDER BY 1", (user_id,))
+    return [storage_id for (storage_id,) in query]
 
 
 def end_named(db: Db, kind: StorageKind, name: str) -> str:

@@ -9,9 +9,16 @@ from sandlease.model.spec import Network, Port
 
 T = TypeVar("T")
 
-Status = Literal["creating", "running", "paused", "failed", "deleting", "deleted"]
+Status = Literal["creating", "running", "paused", "stopped", "failed", "deleting", "deleted"]
 EndReason = Literal[
-    "released", "owner_died", "expired", "idle", "create_failed", "retired", "home_copied"
+    "released",
+    "owner_died",
+    "expired",
+    "idle",
+    "create_failed",
+    "retired",
+    "home_copied",
+    "home_deleted",
 ]
 
 

@@ -7,6 +7,11 @@ if __name__ == "__main__":
     if os.fork():
         os._exit(0)
 
+    from sandlease.warden import code
+
+    # Also before them, so that an upgrade in their midst shows as a change.
+    loaded = code.stamp([code.PACKAGE])
+
     from sandlease.warden.process import main
 
-    main()
+    main(loaded)

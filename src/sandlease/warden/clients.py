@@ -3,7 +3,7 @@
 import contextlib
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import anyio
 import msgspec
@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 from sandlease.core.chains.chain import Chain
 from sandlease.core.chains.registry import Broken
 from sandlease.core.guarding.launch import Answer, Ask
-from sandlease.errors import SandleaseError
+from sandlease.errors import SandleaseError, Unsupported
 from sandlease.warden.publisher import Publisher
 from sandlease.wire.problems import problem_of
 
@@ -32,19 +32,25 @@ class Clients:
         for client in self._connected:
             _send(client, Answer())
 
-    async def serve(self, listener: socket.socket) -> None:
-        """Cancelling this closes every socket, so that no client writes into the void."""
+    async def serve(self, listener: socket.socket, check: Callable[[], Awaitable[None]]) -> None:
+        """`check` comes before each new client, which may be running newer code than we are.
+
+        Cancelling this closes every socket, so that no client writes into the void.
+        """
         listener.setblocking(False)
         with listener:
             async with anyio.create_task_group() as tasks:
                 while True:
                     await anyio.wait_readable(listener)
+                    self._heard_at = time.monotonic()
+                    await check()
                     try:
-                        client, _ = listener.accept()
+                        while True:
+                            tasks.start_soon(self._listen, listener.accept()[0], tasks)
+                    except BlockingIOError:
+                        pass
                     except OSError:
                         await anyio.sleep(0.05)  # out of descriptors, for now
-                    else:
-                        tasks.start_soon(self._listen, client, tasks)
 
     async def _listen(self, client: socket.socket, tasks: TaskGroup) -> None:
         client.setblocking(False)
@@ -65,16 +71,16 @@ class Clients:
             self._connected.discard(client)
 
     async def _answer(self, client: socket.socket, ask: Ask) -> None:
-        error, problem = None, None
-        if ask.publish:
-            try:
+        try:
+            if ask.publish:
                 await self._publisher.publish(ask.publish)
-            except SandleaseError as failure:
-                error, problem = str(failure), problem_of(failure)
-        elif all(bound.scope != ask.scope for bound in self._chain.usable):
-            broken = (str(m.error) for m in self._chain.members if isinstance(m, Broken))
-            error = next(broken, "it sees another endpoint or account")
-        _send(client, Answer(ask.id, error, problem))
+            elif all(bound.scope != ask.scope for bound in self._chain.usable):
+                broken = (str(m.error) for m in self._chain.members if isinstance(m, Broken))
+                raise Unsupported(next(broken, "it sees another endpoint or account"))
+        except SandleaseError as error:
+            _send(client, Answer(ask.id, problem_of(error)))
+        else:
+            _send(client, Answer(ask.id))
 
 
 def _send(client: socket.socket, answer: Answer) -> None:

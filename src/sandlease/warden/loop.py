@@ -15,16 +15,20 @@ from sandlease.core.chains.chain import Chain
 from sandlease.core.chains.registry import Bound, pick
 from sandlease.core.context import Core, log
 from sandlease.core.guarding import decisions, heartbeats
-from sandlease.core.guarding.launch import listen, warden_file
+from sandlease.core.guarding.launch import Orders, listen, warden_file
 from sandlease.core.guarding.reconcile import Jobs, Reconciler, Work, doom_orphans
 from sandlease.core.guarding.survey import Survey, take_survey
 from sandlease.core.lifecycle import health
+from sandlease.core.lifecycle.health import Boot
 from sandlease.core.pools import refills
-from sandlease.errors import LedgerError
+from sandlease.errors import LedgerError, OutOfDescriptors
 from sandlease.host.processes import wait_for_exit
-from sandlease.ledger import sandboxes
-from sandlease.ledger.rows import SCOPES, Binding, PoolRow, Resource, SandboxRow
+from sandlease.ledger import pools, sandboxes
+from sandlease.ledger.rows import POOLS, SCOPES, Lease, PoolRow, Resource, SandboxRow
+from sandlease.ledger.table import Db
+from sandlease.warden import succession
 from sandlease.warden.clients import Clients
+from sandlease.warden.homeless import Homeless
 from sandlease.warden.publisher import Publisher
 
 LINGER = 3.0
@@ -32,40 +36,75 @@ LINGER = 3.0
 _SWEEP_INTERVAL = 300.0
 _REST = 0.05
 _WATCH_AFTER = 0.25
+_LOOK_AROUND = 2.0
+_PASSING = (LedgerError, OutOfDescriptors, OSError)
 
 
 class Warden:
     """Also the `Guard` of the core that runs inside it."""
 
-    def __init__(self, home: Path, profile: str) -> None:
+    def __init__(self, home: Path, orders: Orders) -> None:
         self._core = Core(home, lambda core, chain: self)
-        self._socket_path = warden_file(home, profile, "sock")
-        self._space_lock = heartbeats.take_lock(home)
+        self._orders = orders
+        self._listener = socket.socket(fileno=orders.listener)
+        self._locks = [heartbeats.take_lock(home)]
         self._woken = anyio.Event()
         self._stepped_at = time.time()
         self._woke_at = -math.inf
+        self._backed_up: set[str] = set()
 
-    async def run(self, bindings: list[Binding], listener: socket.socket) -> None:
-        self._chain = Chain(tuple(map(self._core.registry.build, bindings)))
+    async def run(self, loaded: int) -> None:
+        """`loaded` is the stamp of the code that this process runs."""
+        core = self._core
+        self._chain = Chain(tuple(map(core.registry.build, self._orders.chain)))
+        self._succession = succession.Succession(core, self._chain, self._orders, loaded)
         os.chdir("/")  # or we would keep the owner's folder from being unmounted
-        self._publisher = Publisher(self._core, self._chain.usable)
+        self._homeless = Homeless(core, self._chain, self._orders.lock)
+        await self._take_office()
+        self._began_at = time.time()
+        self._publisher = Publisher(core, self._chain.usable)
         self._clients = Clients(self._chain, self._publisher, self.nudge)
         while True:
             async with anyio.create_task_group() as tasks:
                 self._jobs = Jobs(tasks, self.nudge, pause=1)
                 self._watches = Jobs(tasks, self.nudge, pause=5)
-                tasks.start_soon(self._clients.serve, listener)
+                tasks.start_soon(self._clients.serve, self._listener, self._check_code)
                 tasks.start_soon(self._keep_house)
+                tasks.start_soon(self._look_around)
                 await self._guard_until_idle()
                 tasks.cancel_scope.cancel()
             # A client writes the ledger before it writes to us. So either this survey sees its
             # lease, or its write fails on the closed socket and it starts another warden.
-            if not self._has_work(await self._core.ledger.read(take_survey)):
+            if not core.ledger.is_in_place() or not self._has_work(
+                await core.ledger.read(take_survey)
+            ):
                 break
-            listener = listen(self._socket_path)
-        await self._core.ledger.scrub()
+            self._listener = listen(warden_file(core.home, self._orders.profile, "sock"))
+        if core.ledger.is_in_place():
+            await core.ledger.scrub()
         for bound in self._chain.usable:
             await bound.provider.aclose()
+
+    async def _take_office(self) -> None:
+        core, lock = self._core, self._orders.lock
+        self._locks += [heartbeats.take_lock(core.home, b.scope) for b in self._chain.usable]
+        await self._succession.take_over()
+        with contextlib.suppress(OSError):  # on a full disk, deleting is all the more useful
+            os.ftruncate(lock, 0)
+            os.write(lock, f"{os.getpid()} {succession.HANDS_OVER}\n".encode())
+        for environment in await succession.end_those_that_cant_hand_over(core.home):
+            core.in_background(succession.replace(environment))
+        with contextlib.suppress(*_PASSING):
+            await core.ledger.write(self._forget_failed_refills)
+
+    def _forget_failed_refills(self, db: Db) -> None:
+        """They were another warden's, whose code may have been the cause."""
+        for pool in POOLS.all(db, "failures > 0"):
+            if decisions.is_refilled_by(pool, self._chain):
+                pools.forget_failures(db, pool)
+
+    async def _check_code(self) -> None:
+        await self._succession.hand_over_if_outdated(self._listener.fileno())
 
     async def ensure(self) -> None:
         pass
@@ -92,24 +131,31 @@ class Warden:
             self._woken = anyio.Event()
             began = time.monotonic()
             try:
+                await self._homeless.end_the_rest()
                 survey, next_at = await reconciler.step(self._has_been_awake())
-                await self._tend(survey)
-                if self._has_work(survey) or self._clients.heard_since(busy_at):
+                next_at = min(next_at, await self._tend(survey))
+                has_work = self._has_work(survey) or await self._homeless.may_be_next()
+                if has_work or self._clients.heard_since(busy_at):
                     busy_at = began
                 elif began - busy_at >= LINGER:
                     return
                 if not self._has_work(survey):
                     next_at = min(next_at, time.time() + LINGER)
-            except LedgerError:
+            except _PASSING as error:
                 log.exception("the step failed")
+                if isinstance(error, LedgerError) and not self._core.ledger.is_in_place():
+                    return  # it was emptied under us
                 next_at = time.time() + 1
             # A busy owner nudges often: keep to a small share of a core, however many leases.
             await anyio.sleep(min(0.25, max(_REST, 4 * (time.monotonic() - began))))
             with anyio.move_on_after(next_at - time.time()):
                 await self._woken.wait()
 
-    async def _tend(self, survey: Survey) -> None:
-        """What only a process that stays can do: watch, publish ports and refill."""
+    async def _tend(self, survey: Survey) -> float:
+        """What only a process that stays can do: watch, publish ports and refill.
+
+        Return when to do it again at the latest.
+        """
         watches: dict[Hashable, Work] = {
             process: partial(wait_for_exit, process)
             for process, alive in survey.alive.items()
@@ -119,37 +165,48 @@ class Warden:
             resource = survey.resources.get(lease.resource or "")
             bound = resource and pick(self._chain.usable, resource)
             if resource and bound and lease.status in ("running", "paused"):
-                watches[lease.id, lease.instance] = partial(
-                    self._watch, bound, resource, lease.instance
-                )
+                watches[lease.id, lease.instance] = partial(self._watch, bound, resource, lease)
         self._watches.keep_only(watches)
-        await self._publisher.follow(survey)
+        some_ports_are_elsewhere = await self._publisher.follow(survey)
 
+        if scopes := {each.scope for each in survey.resources.values()} - self._backed_up:
+            self._backed_up |= scopes
+            self._jobs.start(frozenset(scopes), self._core.ledger.back_up_the_rest)
         ours = (pool for pool in survey.pools if decisions.is_refilled_by(pool, self._chain))
-        if (
-            any(decisions.shortfall(survey, pool) for pool in ours)
-            and self._core.ledger.is_in_place()
-        ):
+        if any(decisions.shortfall(survey, pool) for pool in ours):
+            await self._check_code()
             reserve = partial(refills.reserve_members, core=self._core, chain=self._chain)
             for pool, row in await self._core.ledger.write_new(reserve):
                 self._jobs.start(row.id, partial(self._refill, pool, row))
+        return time.time() + _LOOK_AROUND if some_ports_are_elsewhere else math.inf
 
-    async def _watch(self, bound: Bound, resource: Resource, instance: int) -> None:
+    async def _watch(self, bound: Bound, resource: Resource, lease: Lease) -> None:
         # Many sandboxes are gone within moments, and their owners would notice a death themselves.
         await anyio.sleep(_WATCH_AFTER)
+
+        async def look() -> SandboxRow:
+            # Members of other code are replaced only if they are older than we are. Or two
+            # releases that share a home would replace each other's for ever.
+            now = (
+                await self._core.ledger.read(sandboxes.lease, lease.id) if lease.is_spare else None
+            )
+            is_inherited = now and now.is_spare and now.active_at < self._began_at
+            boot = Boot.INTERRUPTED if is_inherited else Boot.ON_FAILURE
+            return (await health.examine(self._core, bound, lease.id, boot)).row
+
         try:
             async with contextlib.aclosing(bound.provider.watch(bound.ref(resource))) as changes:
                 async for _ in changes:
-                    row = (await health.examine(self._core, bound, resource.parent)).row
-                    if not row.is_usable or row.instance != instance:
+                    row = await look()
+                    if row.status not in ("running", "paused") or row.instance != lease.instance:
                         return
         except Exception:
-            log.debug("watching %s failed", resource.parent, exc_info=True)
+            log.debug("watching %s failed", lease.id, exc_info=True)
         finally:
             with anyio.CancelScope(shield=True):
                 await bound.provider.disconnect(bound.ref(resource))
         # The stream ended or broke. One look records why, and the next step watches again.
-        await health.examine(self._core, bound, resource.parent)
+        await look()
         await anyio.sleep(1)
 
     async def _refill(self, pool: PoolRow, row: SandboxRow) -> None:
@@ -159,18 +216,27 @@ class Warden:
     async def _keep_house(self) -> None:
         ledger, swept_at = self._core.ledger, -math.inf
         while True:
-            with contextlib.suppress(LedgerError):
+            with contextlib.suppress(*_PASSING):
                 await ledger.write(heartbeats.beat)
                 await ledger.write(sandboxes.prune, time.time())
-                if time.monotonic() - swept_at > _SWEEP_INTERVAL:
+                if time.monotonic() - swept_at > _SWEEP_INTERVAL and ledger.is_in_place():
                     swept_at = time.monotonic()
+                    self._jobs.start("backups", ledger.back_up_the_rest)
                     for scope in await ledger.read(SCOPES.all):
                         if bound := pick(self._chain.usable, scope):
                             self._jobs.start(scope.scope, partial(doom_orphans, self._core, bound))
             await anyio.sleep(heartbeats.INTERVAL)
-            with contextlib.suppress(LedgerError):
+            with contextlib.suppress(*_PASSING):
                 await ledger.scrub()
             self.nudge()
+
+    async def _look_around(self) -> None:
+        """Nothing announces an upgrade, or the end of the home."""
+        while True:
+            await anyio.sleep(_LOOK_AROUND)
+            await self._check_code()
+            if not self._core.ledger.is_in_place():
+                self.nudge()
 
     def _has_been_awake(self) -> bool:
         """If the machine slept, so did the wardens that vouch for the owners that we can't see."""
@@ -181,8 +247,4 @@ class Warden:
         return now - self._woke_at > a_while
 
     def _has_work(self, survey: Survey) -> bool:
-        # With its home deleted nobody can reach it, so it only sees live owners out.
-        owned = any(lease.owner and not lease.has_ended for lease in survey.leases)
-        return decisions.has_work(survey, self._chain) and (
-            owned or self._core.ledger.is_in_place()
-        )
+        return decisions.has_work(survey, self._chain) and not self._homeless.has_given_up(survey)

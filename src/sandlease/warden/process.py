@@ -5,7 +5,6 @@ import logging.handlers
 import os
 import resource
 import signal
-import socket
 import subprocess
 import sys
 
@@ -18,14 +17,11 @@ from sandlease.host.paths import state_home
 from sandlease.warden.loop import Warden
 
 
-def main() -> None:
+def main(loaded: int) -> None:
     orders = msgspec.json.decode(sys.stdin.buffer.read(), type=Orders)
     # A provider's children must not keep the lock or the socket after we have gone.
     os.set_inheritable(orders.lock, False)
     os.set_inheritable(orders.listener, False)
-    with contextlib.suppress(OSError):  # on a full disk, deleting is all the more useful
-        os.ftruncate(orders.lock, 0)
-        os.write(orders.lock, f"{os.getpid()}\n".encode())
 
     # These are inherited through exec, and the owner may have changed any of them.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -37,13 +33,11 @@ def main() -> None:
 
     _log_to(str(warden_file(state_home(), orders.profile, "log")))
     _enter_own_systemd_scope()
-    anyio.run(_run, orders)
+    anyio.run(_run, orders, loaded)
 
 
-async def _run(orders: Orders) -> None:
-    await Warden(state_home(), orders.profile).run(
-        orders.chain, socket.socket(fileno=orders.listener)
-    )
+async def _run(orders: Orders, loaded: int) -> None:
+    await Warden(state_home(), orders).run(loaded)
 
 
 def _log_to(path: str) -> None:

@@ -1,15 +1,15 @@
 """Serves the ports that sandboxes publish, which must outlive the process that asked for them."""
 
-import contextlib
 from collections.abc import Sequence
-from functools import partial
 
 import anyio
 
 from sandlease.core.chains.registry import Bound, pick
 from sandlease.core.context import Core
-from sandlease.core.guarding.survey import Survey, take_survey
+from sandlease.core.guarding.reconcile import survey_for
+from sandlease.core.guarding.survey import Survey
 from sandlease.core.guest.ports import Listener
+from sandlease.core.guest.traffic import Traffic
 from sandlease.errors import SandleaseError
 from sandlease.ledger import sandboxes
 from sandlease.ledger.rows import Resource
@@ -26,7 +26,7 @@ class Publisher:
     async def publish(self, sandbox_id: str) -> None:
         """Bind a new sandbox's ports, and record which they turned out to be."""
         # First let go of the ended ones: the same port may have been freed a moment ago.
-        await self.follow(await self._core.ledger.read(take_survey))
+        await self.follow(await self._core.ledger.read(survey_for, self._core))
         async with self._turn:
             record = await self._core.ledger.read(sandboxes.get, sandbox_id)
             if record.resource and sandbox_id not in self._listeners:
@@ -34,30 +34,36 @@ class Publisher:
                 ports = [listener.port for listener in self._listeners.get(sandbox_id, [])]
                 await self._core.ledger.write(sandboxes.change, sandbox_id, ports=ports)
 
-    async def follow(self, survey: Survey) -> None:
-        """Close the ports of ended sandboxes, and take over those of a warden that died."""
+    async def follow(self, survey: Survey) -> bool:
+        """Close the ports of ended sandboxes, and take over those of a warden that died.
+
+        Say whether some are served by another process, and so have to be tried again.
+        """
+        some_are_elsewhere = False
         wanted = {lease.id: lease for lease in survey.leases if lease.is_usable}
         async with self._turn:
             for sandbox_id in self._listeners.keys() - wanted.keys():
                 # The survey may be older than the sandbox.
                 lease = await self._core.ledger.read(sandboxes.lease, sandbox_id)
-                if lease is None or not lease.is_usable:
+                is_ours = lease and (lease.owner or self._core.ledger.is_in_place())
+                if not (lease and lease.is_usable and is_ours):
                     await self._close(sandbox_id)
             for lease in wanted.values():
                 resource = survey.resources.get(lease.resource or "")
                 if lease.ports and resource and lease.id not in self._listeners:
-                    # This fails for as long as another warden serves them.
-                    with contextlib.suppress(SandleaseError):
+                    try:
                         await self._open(resource, lease.ports)
+                    except SandleaseError:
+                        some_are_elsewhere = True
+        return some_are_elsewhere
 
     async def _open(self, resource: Resource, ports: Sequence[Port]) -> None:
         if bound := pick(self._providers, resource):
             opened = self._listeners[resource.parent] = []
+            traffic = Traffic(self._core, bound, resource.parent, bound.ref(resource))
             try:
                 for listener in map(Listener, ports):
-                    await listener.open(
-                        self._core, partial(bound.provider.dial, bound.ref(resource))
-                    )
+                    await listener.open(self._core, traffic.dial)
                     opened.append(listener)
             except SandleaseError:
                 await self._close(resource.parent)

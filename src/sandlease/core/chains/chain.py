@@ -1,6 +1,7 @@
 """Providers in the order that they are tried."""
 
 import hashlib
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,7 +45,10 @@ class Chain:
     def profile(self) -> str:
         """Chains with the same profile can share a warden."""
         parts = [m.fingerprint if isinstance(m, Bound) else m.name for m in self.members]
-        return hashlib.sha256(ascii([sys.prefix, own_space(), parts]).encode()).hexdigest()[:16]
+        # Not the home's path: a warden can't leave the ledger that it has open for a later one.
+        ledgers = [(bound.ledger.id, bound.ledger.inode) for bound in self.usable]
+        code = (sys.prefix, os.path.realpath(__file__))
+        return hashlib.sha256(ascii([code, own_space(), ledgers, parts]).encode()).hexdigest()[:16]
 
 
 def resolve_chain(registry: Registry, choice: ProviderChoice | None) -> Chain:

@@ -23,6 +23,7 @@ from sandlease.errors import (
     SandleaseError,
     Unsupported,
 )
+from sandlease.host import descriptors
 from sandlease.ledger.database import Ledger
 from sandlease.ledger.rows import Binding, Resource, Scope
 from sandlease.model.options import refuse_unknown
@@ -47,7 +48,8 @@ class Bound:
         return self.binding.name
 
     def ref(self, resource: Resource) -> Ref:
-        return Ref(resource.key, self.ledger.id, resource.native)
+        ledger, _, key = resource.key.rpartition("/")
+        return Ref(key, ledger or self.ledger.id, resource.native)
 
     def require(self, capability: Capability) -> None:
         if capability not in self.provider.capabilities:
@@ -137,6 +139,8 @@ class Registry:
         except (InvalidSettings, InvalidArgument):
             raise
         except Exception as error:
+            if descriptors.ran_out(error):
+                raise descriptors.refusal() from error
             return Broken(stored, as_ours(error))
         fingerprint = hashlib.sha256(key + scope.encode()).hexdigest()
         bound = Bound(binding, provider, scope, fingerprint, stored, self._ledger)
@@ -157,8 +161,9 @@ def as_ours(error: Exception) -> SandleaseError:
     if isinstance(error, ExceptionGroup):
         return as_ours(error.exceptions[0])
     outage = ProviderUnavailable(f"{type(error).__name__}: {error}".removesuffix(": "))
-    outage.__cause__ = error
-    return outage
+    ours = descriptors.refusal() if descriptors.ran_out(error) else outage
+    ours.__cause__ = error
+    return ours
 
 
 @functools.cache
@@ -191,6 +196,8 @@ def _load(path: str) -> type[Provider]:
     try:
         cls = pkgutil.resolve_name(path)
     except (Exception, SystemExit) as error:
+        if descriptors.ran_out(error):
+            raise descriptors.refusal() from error
         raise Unsupported(
             f"its plugin {path} can't be loaded ({type(error).__name__}: {error}): "
             "mend or reinstall it"

@@ -127,15 +127,9 @@ def has_work(survey: Survey, chain: Chain) -> bool:
     scopes = {bound.scope for bound in chain.usable}
     ours = {key for key, resource in survey.resources.items() if resource.scope in scopes}
 
-    def needs_guard(lease: Lease) -> bool:
-        can_end = lease.owner or lease.expires_at or lease.idle_timeout
-        return lease.status == "creating" or (
-            lease.resource in ours and bool(lease.is_usable or can_end)
-        )
-
     return (
         any(survey.resources[key].state != "live" for key in ours)
-        or any(map(needs_guard, survey.leases))
+        or any(lease.status == "creating" or lease.resource in ours for lease in survey.leases)
         or any(row.id in ours for row in survey.leased_storage)
         or any(is_refilled_by(pool, chain) for pool in survey.pools)
     )

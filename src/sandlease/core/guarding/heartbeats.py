@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
+from sandlease.host import descriptors
 from sandlease.host.processes import own_space
 from sandlease.ledger.table import Db
 
@@ -18,9 +19,9 @@ INTERVAL = 30.0
 _KEPT_FOR = 86400.0
 
 
-def take_lock(home: Path) -> IO[bytes]:
-    """The wardens of one namespace share it."""
-    lock = _lock_file(home, own_space()).open("ab")
+def take_lock(home: Path, scope: str = "") -> IO[bytes]:
+    """The wardens of one namespace share it, or with a scope those that guard that scope."""
+    lock = _lock_file(home, scope or own_space()).open("ab")
     fcntl.flock(lock, fcntl.LOCK_SH)
     return lock
 
@@ -32,7 +33,7 @@ def beat(db: Db) -> None:
 
 def beat_for_the_living(db: Db, home: Path, spaces: Iterable[str]) -> None:
     for space in spaces:
-        if _has_warden(home, space):
+        if has_warden(home, space):
             _record(db, space)
 
 
@@ -45,13 +46,13 @@ def _record(db: Db, space: str) -> None:
     db.execute("INSERT INTO heartbeats VALUES (?, ?)", (space, time.time()))
 
 
-def _has_warden(home: Path, space: str) -> bool:
+def has_warden(home: Path, space_or_scope: str) -> bool:
     try:
-        with _lock_file(home, space).open("rb") as lock:
+        with _lock_file(home, space_or_scope).open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             fcntl.flock(lock, fcntl.LOCK_UN)  # closing it wouldn't do, had we forked meanwhile
     except OSError as error:
-        return isinstance(error, BlockingIOError)
+        return isinstance(error, BlockingIOError) or descriptors.ran_out(error)  # or may have
     return False
 
 

@@ -14,9 +14,17 @@ from msgspec import Struct
 
 from sandlease.core.chains.chain import Chain
 from sandlease.host.forks import no_fork
+from sandlease.host.processes import ProcessId
 from sandlease.host.sockets import socket_address
 from sandlease.ledger.rows import Binding
 from sandlease.wire.problems import Problem
+
+
+class Predecessor(Struct):
+    """A warden whose code has been replaced, and the scopes that it guards."""
+
+    process: ProcessId
+    scopes: list[str]
 
 
 class Orders(Struct):
@@ -26,6 +34,7 @@ class Orders(Struct):
     chain: list[Binding]
     lock: int
     listener: int
+    predecessor: Predecessor | None = None
 
 
 class Ask(Struct, omit_defaults=True):
@@ -40,9 +49,7 @@ class Answer(Struct, omit_defaults=True):
     """A line from the warden. One without an `id` says that a pool has a new member."""
 
     id: int = 0
-    error: str | None = None
     problem: Problem | None = None
-    """The error with its class, if it was an exception. An older warden leaves this out."""
 
 
 def warden_file(home: Path, profile: str, suffix: str) -> Path:
@@ -77,7 +84,7 @@ def connect(home: Path, chain: Chain) -> socket.socket | None:
         except BlockingIOError:
             return None
         with listen(path) as listener:
-            _spawn(home, Orders(chain.profile, chain.bindings, lock.fileno(), listener.fileno()))
+            spawn(home, Orders(chain.profile, chain.bindings, lock.fileno(), listener.fileno()))
             return _dial(path)
 
 
@@ -93,7 +100,9 @@ def _dial(path: Path) -> socket.socket:
     return connection
 
 
-def _spawn(home: Path, orders: Orders) -> None:
+def spawn(
+    home: Path, orders: Orders, folder: str | None = None, stdout: int = subprocess.DEVNULL
+) -> None:
     # It starts in our folder, so it reads relative entries here and in settings as we do.
     search_path = os.pathsep.join(str(entry) or "." for entry in sys.path)
     # Its threads come and go, and glibc would keep each one's freed memory in an arena of its own.
@@ -104,7 +113,8 @@ def _spawn(home: Path, orders: Orders) -> None:
             [sys.executable, "-P", "-m", "sandlease.warden"],
             env=os.environ | ours,
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
+            cwd=folder,
+            stdout=stdout,
             stderr=log,
             pass_fds=(orders.lock, orders.listener),
             start_new_session=True,

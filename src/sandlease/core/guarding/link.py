@@ -15,7 +15,8 @@ from sandlease.core.context import Core, log
 from sandlease.core.guarding import decisions, launch
 from sandlease.core.guarding.launch import Answer, Ask
 from sandlease.core.guarding.survey import take_survey
-from sandlease.errors import InUse, SandleaseError, WardenUnavailable
+from sandlease.errors import OutOfDescriptors, SandleaseError, WardenUnavailable
+from sandlease.host import descriptors
 from sandlease.wire.problems import error_of
 
 _PATIENCE = 60.0
@@ -47,13 +48,14 @@ class WardenLink:
 
     async def confirm(self, bound: Bound) -> None:
         answer = await self._ask(Ask(next(self._ids), scope=bound.scope))
-        if answer.error:
-            raise self._unavailable(f"can't use the {bound.name} provider: {answer.error}")
+        if answer.problem:
+            why = answer.problem.message
+            raise self._unavailable(f"can't use the {bound.name} provider: {why}")
 
     async def publish(self, sandbox_id: str) -> None:
         answer = await self._ask(Ask(next(self._ids), publish=sandbox_id))
-        if answer.error:
-            raise error_of(answer.problem) if answer.problem else InUse(answer.error)
+        if answer.problem:
+            raise error_of(answer.problem)
 
     def refilled(self) -> anyio.Event:
         return self._refilled
@@ -96,6 +98,8 @@ class WardenLink:
         return True
 
     async def _connect(self) -> None:
+        if not self._core.ledger.is_in_place():
+            raise self._unavailable("can't be started, since its ledger was deleted or replaced")
         deadline = time.monotonic() + _PATIENCE
         async with self._connecting:
             while self._socket is None:
@@ -104,6 +108,8 @@ class WardenLink:
                         launch.connect, self._core.home, self._chain
                     )
                 except OSError as error:
+                    if descriptors.ran_out(error):
+                        raise descriptors.refusal() from error
                     raise self._unavailable(f"can't be started: {error}") from error
                 if self._socket:
                     self._core.in_background(self._keep(self._socket))
@@ -126,11 +132,16 @@ class WardenLink:
         await anyio.sleep(min(30, 0.1 * max(0, self._quick_deaths - 3) ** 2))
         try:
             survey = await self._core.ledger.read(take_survey)
-            in_place = await anyio.to_thread.run_sync(self._core.ledger.is_in_place)
-            if in_place and decisions.has_work(survey, self._chain):
-                await self.start()
+            if self._core.ledger.is_in_place() and decisions.has_work(survey, self._chain):
+                await self._start_when_possible()
         except SandleaseError as error:
             log.debug("the warden wasn't replaced: %s", error)
+
+    async def _start_when_possible(self) -> None:
+        while True:
+            with contextlib.suppress(OutOfDescriptors):
+                return await self.start()
+            await anyio.sleep(0.5)
 
     async def _listen(self, connection: socket.socket) -> None:
         unfinished = b""

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
-from pathlib import Path
 
 import anyio
 from anyio.abc import TaskGroup
@@ -101,24 +100,33 @@ class Reconciler:
 
 async def reap(core: Core, judge_unseen: bool = True) -> Survey:
     """End every lease that is over. This needs no provider, so any process may."""
-    survey = await core.ledger.read(take_survey)
+    survey = await core.ledger.read(survey_for, core)
     if decisions.endings(survey, judge_unseen):
         unseen = {space_of(process) for process, alive in survey.alive.items() if alive is None}
-        return await core.ledger.write(_end_what_is_due, core.home, unseen, judge_unseen)
+        return await core.ledger.write(_end_what_is_due, core, unseen, judge_unseen)
     return survey
+
+
+def survey_for(db: Db, core: Core) -> Survey:
+    survey = take_survey(db)
+    return survey if core.ledger.is_in_place() else survey.without_the_lasting()
 
 
 async def doom_orphans(core: Core, bound: Bound) -> list[str]:
     """Find this ledger's sandboxes that it has no record of, and return their keys.
 
     The provider is listed first: whatever is in that list was recorded before it was made, so a
-    later read of the ledger can't miss a sandbox that is still wanted.
+    later read of the ledger can't miss a sandbox that is still wanted. One that has a backup was
+    lost by the ledger, as when that is restored from an earlier time, and is its user's to decide.
     """
     with anyio.fail_after(resources.HOLD):
         found = [
             ref for ref in await bound.provider.find(core.ledger.id) if ref.ledger == core.ledger.id
         ]
         unknown = await core.ledger.read(resources.unknown, [ref.key for ref in found])
+        if unknown:
+            backups = await anyio.to_thread.run_sync(core.ledger.backups.all)
+            unknown -= {backup.resource.key for backup in backups}
         orphans = [
             Resource(
                 key=ref.key,
@@ -136,10 +144,10 @@ async def doom_orphans(core: Core, bound: Bound) -> list[str]:
     return [orphan.key for orphan in orphans]
 
 
-def _end_what_is_due(db: Db, home: Path, unseen: set[str], judge_unseen: bool) -> Survey:
-    heartbeats.beat_for_the_living(db, home, unseen)
+def _end_what_is_due(db: Db, core: Core, unseen: set[str], judge_unseen: bool) -> Survey:
+    heartbeats.beat_for_the_living(db, core.home, unseen)
     # Decided again under the write lock, since a lease may have just been renewed or handed over.
-    survey = take_survey(db)
+    survey = survey_for(db, core)
     due = decisions.endings(survey, judge_unseen)
     for sandbox_id, reason in due.sandboxes.items():
         log.info("the lease of %s ended: %s", sandbox_id, reason)
@@ -155,4 +163,4 @@ def _end_what_is_due(db: Db, home: Path, unseen: set[str], judge_unseen: bool) -
         LEASES.update(db, "id = ?", present.subject, active_at=survey.now)
     for pool in due.pools:
         pools.remove(db, pool)
-    return take_survey(db)
+    return survey_for(db, core)

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sandlease.core.guarding import heartbeats
 from sandlease.host.processes import ProcessId, is_alive
@@ -21,6 +21,8 @@ from sandlease.ledger.rows import (
 )
 from sandlease.ledger.table import Db
 
+_NEEDS_CARE = "kind = 'sandbox' OR state <> 'live' OR key IN (SELECT id FROM storage WHERE hidden)"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Survey:
@@ -28,6 +30,7 @@ class Survey:
     leases: list[Lease]
     """Of every undeleted sandbox."""
     resources: dict[str, Resource]
+    """But for named snapshots and drives that are whole, which need nothing and can be many."""
     pools: list[PoolRow]
     members: dict[str, list[Lease]]
     """By pool id, oldest first."""
@@ -39,10 +42,21 @@ class Survey:
     heartbeats: dict[str, float]
     """When each space's warden last vouched for the owners that only it can see."""
 
+    def without_the_lasting(self) -> "Survey":
+        """What a ledger that is out of place may still act on. Another may recover the rest."""
+        leases = [lease for lease in self.leases if lease.owner or lease.has_ended]
+        kept = {lease.id for lease in leases}
+        resources = {
+            key: each
+            for key, each in self.resources.items()
+            if each.parent in kept or each.state == "doomed"
+        }
+        return replace(self, leases=leases, resources=resources, pools=[], leased_storage=[])
+
 
 def take_survey(db: Db) -> Survey:
     leases = LEASES.all(db, "status <> 'deleted' ORDER BY created_at")
-    resources = {resource.key: resource for resource in RESOURCES.all(db)}
+    resources = {resource.key: resource for resource in RESOURCES.all(db, _NEEDS_CARE)}
     leased = STORAGE.all(db, "status = 'creating' OR (hidden AND status = 'ready')")
     members, presence = defaultdict(list), defaultdict(list)
     for lease in leases:

@@ -8,16 +8,20 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
 import anyio
+from anyio.abc import ByteStream
 from msgspec import structs
 
 from sandlease.contract import Capability, Fault, Ref
 from sandlease.core.chains.chain import Chain
 from sandlease.core.chains.registry import Bound, as_ours
 from sandlease.core.context import Core
-from sandlease.core.lifecycle import health, teardown
-from sandlease.core.lifecycle.leases import holding
+from sandlease.core.guest.traffic import Traffic
+from sandlease.core.lifecycle import deadlines, health, teardown
+from sandlease.core.lifecycle.health import Boot
+from sandlease.core.lifecycle.leases import end_if_over, holding
 from sandlease.errors import (
     InvalidArgument,
+    LedgerError,
     LimitReached,
     NotReady,
     ProviderUnavailable,
@@ -25,6 +29,7 @@ from sandlease.errors import (
     SandboxPaused,
     SandleaseError,
 )
+from sandlease.host import descriptors
 from sandlease.ledger import history, sandboxes
 from sandlease.ledger.rows import LEASES, PRESENCE, Presence
 from sandlease.ledger.sandboxes import Record
@@ -37,18 +42,19 @@ T = TypeVar("T")
 _DIAGNOSIS_DELAYS = (0, 0.02, 0.1, 0.3, 0.6, 1.0, 2.0)
 
 
-async def connect(core: Core, name_or_id: str) -> "Connection":
+async def connect(core: Core, name_or_id: str, revives: bool = True) -> "Connection":
     record = await core.ledger.read(sandboxes.get, name_or_id)
-    if not record.row.is_usable:
+    if record.row.has_ended or not (record.row.is_usable or record.row.is_persistent):
         raise health.gone(record)
-    await core.ledger.write(health.end_if_lease_is_over, record.row.id)
+    await core.ledger.write(end_if_over, record.row.id)
     if record.row.status == "creating" or record.resource is None:
         raise NotReady(f"sandbox {name_or_id} is still being created: connect once it is running")
     if record.row.is_spare:
         raise NotReady(f"sandbox {name_or_id} waits in the pool {record.row.pool!r}: claim it")
     connection = Connection(core, *await core.reach(record.resource), record)
+    connection.revives = revives
     await connection.guard.start()
-    await connection.refresh(revive=True)
+    await connection.wake()
     if not connection.record.row.is_usable:
         raise health.gone(connection.record)
     return connection
@@ -67,6 +73,10 @@ class Connection:
         self.ref = bound.ref(record.resource)
         self.spec = record.row.whole_spec
         self.on_disconnect: set[Callable[[], None]] = set()
+        self.revives = True
+        """A use boots a persistent sandbox that has died. Otherwise only `resume` does."""
+        self._resource = record.resource
+        self._traffic = Traffic(core, bound, self.id, self.ref)
 
     @property
     def is_own_process(self) -> bool:
@@ -95,7 +105,16 @@ class Connection:
                 id=new_id("use"), subject=self.id, process=self.core.me, since=time.time()
             )
         transact = self.core.ledger.write if presence else self.core.ledger.read
-        await transact(self._admit, paused_too, presence)
+        try:
+            await transact(self._admit, paused_too, presence)
+        except (SandboxGone, SandboxPaused):
+            row = self.record.row
+            may_come_back = row.status in ("stopped", "failed") and row.is_persistent
+            # A server's other clients can resume it.
+            if not (may_come_back or (row.status == "paused" and self.provider.catalog)):
+                raise
+            await self.wake()
+            await transact(self._admit, paused_too, presence)
         try:
             async with self.diagnosed():
                 yield
@@ -103,6 +122,9 @@ class Connection:
             if presence:
                 with anyio.CancelScope(shield=True):
                     await self.core.ledger.write(self._leave, presence)
+                    if needs or paused_too:  # unlike a command, the guest doesn't see it as use
+                        with contextlib.suppress(SandleaseError):
+                            await deadlines.restart_idle_time(self.core, self.bound, self.id)
                 self.guard.nudge()
 
     @contextlib.asynccontextmanager
@@ -119,7 +141,12 @@ class Connection:
         except (ProviderUnavailable, LimitReached) as error:
             await health.note_outage(self.core, self.bound, self.id, error)
             raise
-        except (SandleaseError, OSError):
+        except SandleaseError:
+            raise
+        except OSError as error:
+            # A guest's errors come as OSError too.
+            if descriptors.ran_out(error) and descriptors.are_short(reserve=16):
+                raise descriptors.refusal() from error
             raise
         except Exception as error:
             await health.note_outage(self.core, self.bound, self.id, error)
@@ -131,14 +158,26 @@ class Connection:
         async with self.diagnosed():
             return await look(self.ref)
 
+    async def dial(self, port: int) -> ByteStream:
+        """Connect to the guest's loopback. The traffic counts as activity."""
+        return await self._traffic.dial(port)
+
     async def require_unharmed(self, instance: int) -> None:
-        await self.refresh(revive=True)
-        if not self.record.row.is_usable or self.record.row.instance != instance:
+        await self.wake()
+        row = self.record.row
+        if not row.is_usable or row.status == "stopped" or row.instance != instance:
             self.guard.nudge()
             raise health.gone(self.record)
 
-    async def refresh(self, revive: bool = False) -> None:
-        self.record = await health.examine(self.core, self.bound, self.id, revive)
+    async def wake(self) -> None:
+        """Refresh it for a use, which boots it if it is stopped."""
+        await self.refresh(Boot.PERSISTENT if self.revives else Boot.INTERRUPTED)
+
+    async def refresh(self, boot: Boot = Boot.ON_FAILURE) -> None:
+        instance = self.record.row.instance
+        self.record = await health.examine(self.core, self.bound, self.id, boot)
+        if self.record.row.instance != instance:
+            self.guard.nudge()
 
     async def reload(self) -> None:
         self.record = await self.core.ledger.read(sandboxes.get, self.id)
@@ -151,19 +190,32 @@ class Connection:
         """Update the record of a sandbox that must still be usable, and tell the warden."""
 
         def change(db: Db) -> Record | None:
-            health.end_if_lease_is_over(db, self.id)
-            usable = "status IN ('creating', 'running', 'paused')"
+            end_if_over(db, self.id)
+            usable = "status IN ('creating', 'running', 'paused', 'stopped')"
             return sandboxes.change(db, self.id, usable, active_at=time.time(), **changes)
 
-        changed = await self.core.ledger.write(change)
+        known = self.record.row
+        async with contextlib.AsyncExitStack() as stack:
+            if "expires_at" in changes or changes.get("idle_timeout") or known.idle_timeout:
+                moving = deadlines.changing(self.core, self.bound, self.id, changes)
+                await stack.enter_async_context(moving)
+            changed = await self.core.ledger.write(change)
         if changed is None:
             self.guard.nudge()
             await self.reload()
             raise health.gone(self.record)
         self.record = changed
+        if changed.row.is_persistent or self.core.ledger.backups.has(self.id):
+            await self.core.ledger.persist(self.id)
         await self.guard.start()
 
     async def set_paused(self, paused: bool) -> None:
+        await self.reload()
+        if self.record.row.status in ("stopped", "failed"):
+            await (self.wake() if paused else self.refresh(Boot.PERSISTENT))
+            if self.record.row.status == "running" and not paused:
+                await self.change()
+                return
         self.bound.require(Capability.PAUSE)
         async with self.diagnosed(), holding(self.core, self.id) as (self.record, held):
             if held:
@@ -178,10 +230,13 @@ class Connection:
             wide = network == "public"
             self.bound.require(Capability.PUBLIC_NETWORK if wide else Capability.ALLOW_LIST)
         # Held and shielded, or a restart or a fork could bring the old rules back.
-        async with self.in_use(Capability.SET_NETWORK, True), holding(self.core, self.id):
+        async with self.in_use(Capability.SET_NETWORK, True):
             with anyio.CancelScope(shield=True):
-                await self.provider.set_network(self.ref, network)
-                await self.change(spec=structs.replace(self.record.row.spec, network=network))
+                async with holding(self.core, self.id):
+                    await self.provider.set_network(self.ref, network)
+                    spec = structs.replace(self.record.row.spec, network=network)
+                    await self.core.ledger.write(sandboxes.change, self.id, spec=spec)
+                await self.change()
 
     async def disconnect(self) -> None:
         while self.on_disconnect:
@@ -194,7 +249,13 @@ class Connection:
         destroy = teardown.destroy(self.core, self.id, [self.bound], only_if_mine=only_if_mine)
         try:
             self.record = await teardown.leaving_the_rest_to(self.guard, destroy)
-        except Exception:
+        except Exception as error:
+            if isinstance(error, LedgerError) and not self.core.ledger.is_in_place():
+                if not only_if_mine or self.record.row.owner == self.core.me:
+                    await teardown.destroy_unrecorded(self.bound, self._resource)
+                    row = structs.replace(self.record.row, status="deleted", end_reason="released")
+                    self.record = Record(row, None, self.record.errors)
+                return
             with anyio.CancelScope(shield=True):
                 await self.reload()
             raise
@@ -206,7 +267,7 @@ class Connection:
         known = self.record.row
         if not lease or (lease.status, lease.instance) != (known.status, known.instance):
             self.record = sandboxes.get(db, self.id)
-        if not self.record.row.is_usable:
+        if not self.record.row.is_usable or self.record.row.status == "stopped":
             raise health.gone(self.record)
         if self.record.row.status == "paused" and not paused_too:
             raise SandboxPaused(f"sandbox {self.id} is paused: resume it first")

@@ -6,7 +6,7 @@ import os
 from collections.abc import Awaitable, Callable
 
 import anyio
-from anyio.abc import ByteStream, SocketAttribute, SocketStream
+from anyio.abc import ByteStream, SocketAttribute, SocketListener, SocketStream, TaskGroup
 
 from sandlease.contract import Capability
 from sandlease.core.context import Core, log
@@ -14,19 +14,29 @@ from sandlease.core.guest.background import Background
 from sandlease.core.guest.commands import last_words
 from sandlease.core.guest.connection import Connection
 from sandlease.errors import InUse, InvalidArgument, NotReady
+from sandlease.host import descriptors
 from sandlease.host.sockets import relay
 from sandlease.model.spec import Port
 
 Dial = Callable[[int], Awaitable[ByteStream]]
 
+_DIALS_AT_ONCE = 16
+_RESERVE = 96
+"""Descriptors that clients never get, so that dials and this process's other work have some."""
+_WAIT_FOR_DESCRIPTORS = 30.0
+
 
 class Listener:
-    """Relays each connection to a port of this machine into the guest."""
+    """Relays each connection to a port of this machine into the guest.
+
+    Clients that there are no descriptors for wait in the kernel's queue.
+    """
 
     def __init__(self, port: Port) -> None:
         self.port = port
         self._scope = anyio.CancelScope()
         self._closed = anyio.Event()
+        self._dials = anyio.Semaphore(_DIALS_AT_ONCE)
         self._pid = os.getpid()
 
     async def open(self, core: Core, dial: Dial) -> None:
@@ -36,6 +46,8 @@ class Listener:
                 local_host=wanted.bind, local_port=wanted.host
             )
         except OSError as error:
+            if descriptors.ran_out(error):
+                raise descriptors.refusal() from error
             kind = InUse if error.errno == errno.EADDRINUSE else InvalidArgument
             raise kind(
                 f"can't listen on {wanted.bind}:{wanted.host} ({error.strerror}): "
@@ -43,22 +55,49 @@ class Listener:
             ) from error
         self.port = Port(wanted.guest, sockets.extra(SocketAttribute.local_port), wanted.bind)
 
-        async def handle(client: SocketStream) -> None:
-            try:
-                async with client, await dial(wanted.guest) as guest:
-                    await relay(client, guest)
-            except Exception as error:
-                log.debug("a connection to guest port %d failed: %r", wanted.guest, error)
-
         async def serve() -> None:
             try:
                 with self._scope:
-                    await sockets.serve(handle)
+                    async with anyio.create_task_group() as tasks:
+                        for each in sockets.listeners:
+                            assert isinstance(each, SocketListener)
+                            tasks.start_soon(self._accept, each, dial, tasks)
             finally:
                 await sockets.aclose()
                 self._closed.set()
 
         core.in_background(serve())
+
+    async def _accept(self, listener: SocketListener, dial: Dial, tasks: TaskGroup) -> None:
+        while True:
+            await self._dials.acquire()
+            while True:
+                # No failure to take one client may close the port.
+                with contextlib.suppress(OSError):
+                    if not descriptors.are_short(_RESERVE):
+                        tasks.start_soon(self._relay, await listener.accept(), dial)
+                        break
+                await anyio.sleep(0.02)
+
+    async def _relay(self, client: SocketStream, dial: Dial) -> None:
+        try:
+            async with client, await self._dial(dial) as guest:
+                await relay(client, guest)
+        except Exception as error:
+            log.debug("a connection to guest port %d failed: %r", self.port.guest, error)
+
+    async def _dial(self, dial: Dial) -> ByteStream:
+        give_up_at = anyio.current_time() + _WAIT_FOR_DESCRIPTORS
+        try:
+            while True:
+                try:
+                    return await dial(self.port.guest)
+                except Exception as error:
+                    if not descriptors.ran_out(error) or anyio.current_time() > give_up_at:
+                        raise
+                await anyio.sleep(0.05)
+        finally:
+            self._dials.release()
 
     def cancel(self) -> None:
         self._scope.cancel()
@@ -72,9 +111,7 @@ class Listener:
 async def forward(connection: Connection, port: Port) -> Listener:
     listener = Listener(port)
     async with connection.in_use(Capability.PORTS):
-        await listener.open(
-            connection.core, lambda at: connection.provider.dial(connection.ref, at)
-        )
+        await listener.open(connection.core, connection.dial)
     connection.on_disconnect.add(listener.cancel)
     return listener
 

@@ -12,9 +12,9 @@ from sandlease.core.chains.registry import Bound, as_ours
 from sandlease.core.context import Core
 from sandlease.core.guarding import decisions
 from sandlease.errors import InvalidArgument, ProviderUnavailable, SandboxGone
-from sandlease.host.processes import ProcessId, identify
+from sandlease.host.processes import ProcessId, identify, is_alive
 from sandlease.ledger import history, resources, sandboxes
-from sandlease.ledger.rows import RESOURCES, Resource
+from sandlease.ledger.rows import PRESENCE, RESOURCES, Resource
 from sandlease.ledger.sandboxes import Record
 from sandlease.ledger.table import Db
 from sandlease.model.options import parse_count
@@ -56,6 +56,33 @@ async def parse_terms(
         parse_optional_duration(keep_on_failure, "keep_on_failure"),
         ends_with_block=not persistent and owner is None,
     )
+
+
+def end_if_over(db: Db, sandbox_id: str, death: Fault | None = None) -> bool:
+    """Without waiting for a warden: such a sandbox hasn't failed, and can't be renewed.
+
+    `death` is why it is down, which may be that it has kept its own deadlines.
+    """
+    lease, now = sandboxes.lease(db, sandbox_id), time.time()
+    if lease is None or lease.has_ended:
+        return True
+
+    def has_idled(timeout: float) -> bool:
+        if lease.active_at + timeout > now:
+            return False
+        users = (present.process for present in PRESENCE.all(db, "subject = ?", sandbox_id))
+        # A user that has died may have done so just now, so only the sandbox's end shows idleness.
+        return not any(death is None or is_alive(user) is not False for user in users)
+
+    if lease.owner and is_alive(lease.owner) is False:
+        sandboxes.end(db, sandbox_id, "owner_died")
+    elif lease.expires_at and lease.expires_at <= now:
+        sandboxes.end(db, sandbox_id, "expired")
+    elif lease.idle_timeout and has_idled(lease.idle_timeout):
+        sandboxes.end(db, sandbox_id, "idle")
+    else:
+        return False
+    return True
 
 
 @contextlib.asynccontextmanager

@@ -6,10 +6,12 @@ import warnings
 from collections.abc import AsyncIterator, Awaitable, Sequence
 
 import anyio
+from msgspec import structs
 
 from sandlease.contract import Created, Fault, Provider, Ref
 from sandlease.core.chains.registry import Bound, as_ours, pick
 from sandlease.core.context import Core, Guard, log
+from sandlease.core.lifecycle.leases import end_if_over
 from sandlease.errors import (
     CleanupFailed,
     CleanupWarning,
@@ -48,6 +50,8 @@ async def destroy(
         before = sandboxes.lease(db, sandbox_id)
         if before is None or (only_if_mine and before.owner != core.me):
             return None, None
+        if (before.expires_at or before.idle_timeout) and end_if_over(db, sandbox_id):
+            before = structs.replace(before, status="deleting")  # so its end is no fault
         sandboxes.end(db, sandbox_id, reason, cause)
         # In the same transaction, so that the warden doesn't race us to it.
         serving = RESOURCES.first(db, "key = ?", before.resource)
@@ -57,15 +61,27 @@ async def destroy(
 
     with anyio.CancelScope(shield=True):
         before, held = await core.ledger.write(end)
+        after = None
         if before and held and (bound := pick(known, held)):
             if before.status in ("running", "paused"):
                 await _capture_faults(core, bound, held)
-            if after := await _delete(core, bound, held, _PATIENCE):
-                return after
+            after = await _delete(core, bound, held, _PATIENCE)
         elif before:
             await purge(core, sandbox_id, known)
-        return await core.ledger.read(sandboxes.get, sandbox_id)
+        if before and before.is_persistent:
+            await core.ledger.persist(sandbox_id)
+        return after or await core.ledger.read(sandboxes.get, sandbox_id)
     raise AssertionError("nothing cancels this scope")
+
+
+async def destroy_unrecorded(bound: Bound, resource: Resource) -> None:
+    """For a handle whose ledger has gone, and that so holds the only record of its sandbox."""
+    try:
+        with anyio.fail_after(_PATIENCE, shield=True):
+            await _remove(bound.provider, resource, bound.ref(resource))
+    except Exception as error:
+        problem = f"{bound.name} didn't delete {resource.parent}: {as_ours(error)}"
+        raise CleanupFailed(f"{problem}. Its ledger is gone, so destroy it again") from error
 
 
 async def destroy_by_name(core: Core, name_or_id: str) -> None:
@@ -191,6 +207,8 @@ async def _delete(core: Core, bound: Bound, held: Resource, patience: float) -> 
     failure = None
     retry_at = min(held.settled_at, began + 2)
     try:
+        if core.ledger.backups.has(held.parent):
+            await core.ledger.persist(held.parent)  # or a power cut could leave it without files
         with anyio.move_on_after(patience) as scope:
             await _remove(bound.provider, held, bound.ref(held))
         if scope.cancelled_caught:

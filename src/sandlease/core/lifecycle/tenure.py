@@ -34,6 +34,12 @@ async def hand_over(box: Connection, owner: ProcessId | None, **changes: object)
     """A provider that watches owners watches nobody while the ledger changes, so that the old
     owner's death can't end the new one's sandbox. The warden covers that moment."""
     await protect(box.guard, box.bound)
+    if owner and box.record.row.is_persistent:
+        await box.wake()  # only a persistent one may stay stopped
+    row = box.record.row
+    if owner is None and not row.is_spare and row.status != "stopped":
+        async with box.diagnosed():
+            await box.provider.sync(box.ref)
     watched = None
     await _watch_owner(box, None)
     await box.change(owner=owner, **changes)
@@ -60,7 +66,7 @@ async def keep(box: Connection, ttl: float, failure: BaseException) -> None:
 
 
 async def _watch_owner(box: Connection, owner: ProcessId | None) -> None:
-    if box.provider.watches_owner:
+    if box.provider.watches_owner and box.record.row.status != "stopped":
         async with box.diagnosed():
             with contextlib.suppress(ProcessLookupError):  # the warden will see that too
                 await box.provider.set_owner(box.ref, pid_of(owner) if owner else None)

@@ -7,6 +7,7 @@ from sandlease.core.guarding import decisions
 from sandlease.core.guarding.survey import take_survey
 from sandlease.core.lifecycle.creation import provision
 from sandlease.core.lifecycle.leases import Terms
+from sandlease.errors import SandboxGone
 from sandlease.ledger import pools, sandboxes
 from sandlease.ledger.rows import PoolRow, SandboxRow
 from sandlease.ledger.table import Db
@@ -29,6 +30,9 @@ async def make_member(core: Core, chain: Chain, pool: PoolRow, row: SandboxRow) 
     except Exception as error:
         ended = await core.ledger.read(sandboxes.get, row.id)
         if ended.row.end_reason != "retired":
-            await core.ledger.write(pools.note_refill, pool, str(as_ours(error)))
+            ours = as_ours(error)
+            # A member that died, or was swept away, says nothing about the next one.
+            may_pass = ours.retryable or isinstance(ours, SandboxGone)
+            await core.ledger.write(pools.note_refill, pool, str(ours), may_pass)
     else:
         await core.ledger.write(pools.note_refill, pool, None)

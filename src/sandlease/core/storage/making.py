@@ -4,6 +4,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 
 import anyio
+from msgspec import structs
 
 from sandlease.contract import Ref
 from sandlease.core.chains.registry import Bound, as_ours
@@ -50,10 +51,14 @@ async def make(
         await protect(guard, bound)
         try:
             native = await ask(bound.ref(requested))
+            if name:
+                await bound.provider.sync(structs.replace(bound.ref(requested), native=native))
         except Exception as error:
             raise as_ours(error) from error.__cause__
         if not await core.ledger.write(storage.ready, row, requested, native):
             raise ProviderUnavailable(f"the {kind} was swept away while it was being made")
+        if name:
+            await core.ledger.persist(key)
     except BaseException as error:
         with anyio.CancelScope(shield=True):
             await core.ledger.write(storage.end, key)

@@ -1,0 +1,68 @@
+"""What a warden does once its ledger, which it still has open, is no longer in place.
+
+It always sees live owners out. If only the ledger has gone, or the home was moved, the rest can be
+recovered and is left alone. If the home was deleted, nobody could find the rest again, so it goes.
+"""
+
+import math
+import os
+import time
+
+from sandlease.core.chains.chain import Chain
+from sandlease.core.context import Core, log
+from sandlease.core.guarding import decisions
+from sandlease.core.guarding.survey import Survey, take_survey
+from sandlease.ledger import sandboxes, storage
+from sandlease.ledger.rows import RESOURCES
+from sandlease.ledger.table import Db
+
+_TIME_TO_DELETE_A_HOME = 120.0
+_TRY_FOR = 3600.0
+
+
+class Homeless:
+    def __init__(self, core: Core, chain: Chain, lock: int) -> None:
+        self._ledger = core.ledger
+        self._chain = chain
+        # Never closed: closing any descriptor of the ledger would drop SQLite's locks.
+        self._files = (lock, os.open(core.ledger.path, os.O_RDONLY))
+        self._since = math.inf
+
+    async def end_the_rest(self) -> None:
+        if self._ledger.is_in_place():
+            self._since = math.inf
+            return
+        self._since = min(self._since, time.monotonic())
+        if self._home_is_deleted():
+            await self._ledger.write(self._end_unowned)
+
+    async def may_be_next(self) -> bool:
+        """Whether the home may be half deleted, with something in it to stay for."""
+        if not self._is_within(_TIME_TO_DELETE_A_HOME) or self._home_is_deleted():
+            return False
+        return decisions.has_work(await self._ledger.read(take_survey), self._chain)
+
+    def has_given_up(self, survey: Survey) -> bool:
+        """Nobody can see it or tell it to stop, so it doesn't retry deletes for ever."""
+        is_homeless = self._since < math.inf
+        owned = any(lease.owner and not lease.has_ended for lease in survey.leases)
+        return is_homeless and not owned and not self._is_within(_TRY_FOR)
+
+    def _is_within(self, seconds: float) -> bool:
+        return self._since <= time.monotonic() < self._since + seconds
+
+    def _home_is_deleted(self) -> bool:
+        are_unlinked = all(os.fstat(file).st_nlink == 0 for file in self._files)
+        return are_unlinked and not self._ledger.backups.folder.exists()
+
+    def _end_unowned(self, db: Db) -> None:
+        scopes = {bound.scope for bound in self._chain.usable}
+        for resource in RESOURCES.all(db, "state = 'live'"):
+            if resource.scope not in scopes:
+                continue
+            if resource.kind == "sandbox":
+                if (lease := sandboxes.lease(db, resource.parent)) and not lease.owner:
+                    log.info("the home of %s was deleted", lease.id)
+                    sandboxes.end(db, lease.id, "home_deleted")
+            elif not any(sandboxes.lease(db, user) for user in storage.users(db, resource.key)):
+                storage.end(db, resource.key)
