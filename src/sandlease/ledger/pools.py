@@ -56,6 +56,10 @@ def apply(db: Db, wanted: PoolRow) -> PoolInfo:
             max_size=wanted.max_size,
             expires_at=wanted.expires_at,
         )
+        if wanted.error and wanted.error.startswith(KEEPS_FAILING):
+            # The cause may have been mended outside the spec, so claims wait for one more try.
+            error = wanted.error.removeprefix(KEEPS_FAILING)
+            wanted = structs.replace(wanted, error=error, retry_at=0)
         remove(db, old)
     POOLS.insert(db, wanted)
     listing.set_labels(db, wanted.id, wanted.spec.labels)
@@ -152,7 +156,7 @@ def forget_failures(db: Db, pool: PoolRow) -> None:
 def require_working(name: str, error: str | None) -> None:
     """For whoever is about to wait for a member."""
     if error and error.startswith(KEEPS_FAILING):
-        raise NotReady(f"the pool {name!r} needs mending and applying again, since {error}")
+        raise NotReady(f"mend the pool {name!r} and apply it again, since {error}")
 
 
 def delete(db: Db, name: str, force: bool) -> list[str]:

@@ -211,7 +211,8 @@ class Connection:
 
     async def set_paused(self, paused: bool) -> None:
         await self.reload()
-        if self.record.row.status in ("stopped", "failed"):
+        is_down = self.record.row.status in ("stopped", "failed")
+        if is_down:
             await (self.wake() if paused else self.refresh(Boot.PERSISTENT))
             if self.record.row.status == "running" and not paused:
                 await self.change()

@@ -65,8 +65,9 @@ async def examine(
     if _needs_action(bound, record.row, state, boot):
         # Look again under the hold: another process may have been restarting or pausing it.
         async with holding(core, sandbox_id) as (record, held):
-            state = held and await _inspect(core, bound, held)
-            if held and _needs_action(bound, record.row, state, boot):
+            if held and _needs_action(
+                bound, record.row, state := await _inspect(core, bound, held), boot
+            ):
                 if state and state.phase in ("running", "paused"):
                     await core.ledger.write(sandboxes.change, sandbox_id, status=state.phase)
                 else:
