@@ -13,7 +13,7 @@ import anyio
 
 from sandlease.api.runtime import Undoable, on_runtime
 from sandlease.contract import Capability, Fault, Files
-from sandlease.core.guest import transfers
+from sandlease.core.guest import homes, transfers
 from sandlease.core.guest.commands import Content, chunks_of
 from sandlease.core.guest.connection import Connection
 from sandlease.errors import InvalidArgument
@@ -26,7 +26,8 @@ AnyPath = str | os.PathLike[str]
 class AsyncFiles:
     """Calls run inside the sandbox, as its user, and relative paths start at its workdir.
 
-    They raise Python's own `FileNotFoundError`, `PermissionError` and so on.
+    `~` is that user's home, or in a local path your own. They raise Python's own
+    `FileNotFoundError`, `PermissionError` and so on.
     """
 
     def __init__(self, connection: Connection, user: str | None) -> None:
@@ -42,7 +43,7 @@ class AsyncFiles:
     async def read_bytes(self, path: AnyPath) -> bytes:
         """Return a file of up to 1 GiB. `stream` and `download` take any size."""
         async with self._files() as files:
-            return await transfers.read_whole(files, self._resolve(path))
+            return await transfers.read_whole(files, await self._locate(path))
 
     async def read_text(self, path: AnyPath, encoding: str = "utf-8") -> str:
         """Line ends come back as they are."""
@@ -64,35 +65,37 @@ class AsyncFiles:
         """Create or replace a file, and its parents, from bytes, text or a binary file."""
         bits = None if mode is None else parse_mode(mode)
         async with self._files() as files:
-            await files.write(self._resolve(path), chunks_of(content), bits)
+            await files.write(await self._locate(path), chunks_of(content), bits)
 
     @on_runtime
     async def list(self, path: AnyPath = "") -> builtins.list[FileInfo]:
         """Return a folder's entries, sorted by name."""
         async with self._files() as files:
-            return sorted(await files.list(self._resolve(path or ".")), key=lambda info: info.name)
+            return sorted(
+                await files.list(await self._locate(path or ".")), key=lambda info: info.name
+            )
 
     @on_runtime
     async def stat(self, path: AnyPath, *, follow_symlinks: bool = False) -> FileInfo:
         async with self._files() as files:
-            return await files.stat(self._resolve(path), follow_symlinks)
+            return await files.stat(await self._locate(path), follow_symlinks)
 
     @on_runtime
     async def mkdir(self, path: AnyPath) -> None:
         """Make a folder and its parents. One that exists is no error."""
         async with self._files() as files:
-            await files.mkdir(self._resolve(path))
+            await files.mkdir(await self._locate(path))
 
     @on_runtime
     async def remove(self, path: AnyPath, *, recursive: bool = False) -> None:
         """Remove a file, a symlink or an empty folder, or with `recursive` any folder."""
         async with self._files() as files:
-            await files.remove(self._resolve(path), recursive)
+            await files.remove(await self._locate(path), recursive)
 
     @on_runtime
     async def rename(self, path: AnyPath, new_path: AnyPath) -> None:
         async with self._files() as files:
-            await files.rename(self._resolve(path), self._resolve(new_path))
+            await files.rename(await self._locate(path), await self._locate(new_path))
 
     @on_runtime
     async def upload(self, local: AnyPath, path: AnyPath | None = None) -> None:
@@ -100,8 +103,10 @@ class AsyncFiles:
 
         A folder merges into one that exists. Modes and links are kept.
         """
-        source = _local_path(local)
-        target = self._resolve((source.name or ".") if path is None else path)
+        source, tilde = await anyio.to_thread.run_sync(_local_path, local)
+        if tilde and await anyio.to_thread.run_sync(os.path.lexists, tilde):
+            raise _ambiguous(local, tilde, "this folder")
+        target = self._resolve(source.name or ".") if path is None else await self._locate(path)
         async with self._files() as files:
             await transfers.upload(files, source, target)
 
@@ -111,8 +116,17 @@ class AsyncFiles:
 
         Links are kept and never followed on this machine. Setuid bits are dropped.
         """
+        target, tilde = await anyio.to_thread.run_sync(_local_path, local)
+        source = await self._locate(path)
         async with self._files() as files:
-            await transfers.download(files, self._resolve(path), _local_path(local))
+            # A caller that copies names from a listing must not let the guest aim at its home.
+            if tilde and (tilde in source.split("/") or await _exists(files, self._resolve(tilde))):
+                raise _ambiguous(local, tilde, "the guest")
+            await transfers.download(files, source, target)
+
+    async def _locate(self, path: AnyPath) -> str:
+        self._connection.require_own_process()
+        return self._resolve(await homes.expand(self._connection, path, self._user))
 
     def _resolve(self, path: AnyPath) -> str:
         text = os.fspath(path) if isinstance(path, os.PathLike) else path
@@ -136,15 +150,30 @@ class AsyncFiles:
 
     @on_runtime
     async def _open_reader(self, path: AnyPath) -> _Reader:
-        reader = _Reader()
-        self._connection.core.in_background(reader.fill(self._files(), self._resolve(path)))
+        reader, source = _Reader(), await self._locate(path)
+        self._connection.core.in_background(reader.fill(self._files(), source))
         return reader
 
 
-def _local_path(path: AnyPath) -> Path:
+def _local_path(path: AnyPath) -> tuple[Path, str]:
+    """Also return the `~` or `~name` that was expanded, if any."""
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise InvalidArgument(f"local must be a path on this machine, not {path!r:.80}")
-    return Path(path)
+    text = os.fspath(path)
+    expanded = os.path.expanduser(text)
+    return Path(expanded), text.partition("/")[0] if expanded != text else ""
+
+
+def _ambiguous(local: AnyPath, tilde: str, where: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"{local!s:.200} could mean a home or the {tilde!r} that {where} has: pass an absolute path"
+    )
+
+
+async def _exists(files: Files, path: str) -> bool:
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        return bool(await files.stat(path, False))
+    return False
 
 
 class _Reader(Undoable):

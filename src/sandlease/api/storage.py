@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
+
+import anyio
 
 from sandlease.api.files import AnyPath
 from sandlease.api.listing import AsyncListing
@@ -60,7 +63,8 @@ class AsyncSnapshot:
         if not re.fullmatch(r"[\w.:/-]{1,255}", tag, re.ASCII):
             raise InvalidArgument(f"{tag!r:.80} is no image tag: use one such as 'app:v1'")
         catalog = await current_catalog(provider)
-        async with replacing(Path(path)) as partial:
+        target = await anyio.to_thread.run_sync(os.path.expanduser, os.fspath(path))
+        async with replacing(Path(target)) as partial:
             await catalog.export_snapshot(parse_name(name), tag, partial)
         return tag
 

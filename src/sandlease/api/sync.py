@@ -185,7 +185,8 @@ class Forward:
 class Files:
     """Calls run inside the sandbox, as its user, and relative paths start at its workdir.
 
-    They raise Python's own `FileNotFoundError`, `PermissionError` and so on.
+    `~` is that user's home, or in a local path your own. They raise Python's own
+    `FileNotFoundError`, `PermissionError` and so on.
     """
 
     def __init__(self, twin: AsyncFiles) -> None:

@@ -64,6 +64,11 @@ def cli() -> None:
 
 def main() -> None:
     """Our own failures exit with 125, so that they can't be taken for a command's."""
+    try:
+        import sandlease.host  # noqa: F401 - which refuses Windows
+    except ImportError as error:
+        complain(error)
+        sys.exit(OUR_FAILURE)
     # Collecting during the imports, and again on the way out, would be a tenth of a short run.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

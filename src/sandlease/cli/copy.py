@@ -25,7 +25,7 @@ def cp(source: str, target: str, user: str | None) -> None:
     (from_box, source), (to_box, target) = _split(source), _split(target)
     if bool(from_box) == bool(to_box):
         raise click.UsageError("exactly one side must have the form SANDBOX:PATH")
-    name = posixpath.basename(source.rstrip("/"))
+    name = posixpath.basename((source if from_box else os.path.expanduser(source)).rstrip("/"))
     name = "." if name == ".." else name
 
     with sandlease.Sandbox.connect(from_box or to_box) as box:
@@ -43,7 +43,10 @@ def cp(source: str, target: str, user: str | None) -> None:
                 is_folder = files.stat(target, follow_symlinks=True).kind == "directory"
             files.upload(source, posixpath.join(target, name) if is_folder else target)
         else:
-            is_folder = target.endswith("/") or os.path.isdir(target)
+            is_folder = target.endswith("/") or os.path.isdir(os.path.expanduser(target))
+            if is_folder and source.rstrip("/") == "~":
+                # Or the guest would choose a name on this machine.
+                raise click.UsageError("name a new folder, or write ~/. for the home's contents")
             files.download(source, os.path.join(target, name) if is_folder else target)
 
 

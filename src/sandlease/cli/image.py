@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from sandlease.cli.options import HostPath
 from sandlease.cli.output import json_option, print_json, print_table, relative, remove_each
 from sandlease.cli.progress import progress_bars
 
@@ -40,7 +41,7 @@ def pull(names: Sequence[str], as_json: bool) -> None:
     "archives",
     nargs=-1,
     required=True,
-    type=click.Path(exists=True, allow_dash=True, path_type=Path),
+    type=HostPath(exists=True, allow_dash=True, path_type=Path),
 )
 @json_option
 def load(archives: Sequence[Path], as_json: bool) -> None:

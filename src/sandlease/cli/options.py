@@ -15,6 +15,13 @@ from sandlease.cli.env_file import read_env_file
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
+class HostPath(click.Path):
+    """A shell leaves the `~` of `--flag=~/file` as it is."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(os.path.expanduser(value), param, ctx)
+
+
 def _together(*decorators: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda f, d: d(f), reversed(decorators), command)
 
@@ -58,7 +65,7 @@ def command_options(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option(
             "--env-file",
             multiple=True,
-            type=click.Path(dir_okay=False, exists=True, path_type=Path),
+            type=HostPath(dir_okay=False, exists=True, path_type=Path),
             help="A file of KEY=VALUE lines.",
         ),
         click.option("-w", "--workdir", metavar="PATH", help="The working folder in the guest."),
@@ -89,9 +96,7 @@ def spec_options(command: Callable[..., Any]) -> Callable[..., Any]:
         label_option,
         command_options,
         click.option("--setup", metavar="TEXT", help="Shell text to run first."),
-        click.option(
-            "--setup-file", type=click.Path(path_type=Path), help="A script to run first."
-        ),
+        click.option("--setup-file", type=HostPath(path_type=Path), help="A script to run first."),
         click.option("--setup-timeout", metavar="TIME", help="Fail a longer setup. Default: 1h."),
         click.option("--cache-setup", is_flag=True, help="Reuse an identical setup's result."),
         click.option("--cpus", metavar="CORES", help="A CPU limit, such as 0.5."),

@@ -102,6 +102,8 @@ def exec_(
     **options: Any,
 ) -> None:
     """Run a command in a sandbox that exists."""
+    from sandlease.api.detach import start_detached
+
     if command[0] == "--":
         command = command[1:]
     elif command[0].startswith("-"):
@@ -109,10 +111,11 @@ def exec_(
     if detach and (interactive or tty or as_json or options["timeout"]):
         raise click.UsageError("--detach goes with none of -i, -t, --timeout and --json")
     with sandlease.Sandbox.connect(sandbox) as box:
-        if detach:
-            box.spawn(list(command), cwd=workdir, **options)
-        else:
+        if not detach:
             sys.exit(_execute(box, command, interactive, tty, as_json, cwd=workdir, **options))
+        if failed := start_detached(box, command, cwd=workdir, **options):
+            click.echo(failed.stderr_bytes, err=True, nl=False)
+            sys.exit(failed.exit_code)
 
 
 @click.command()

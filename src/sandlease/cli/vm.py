@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from sandlease.cli.options import HostPath
 from sandlease.cli.output import print_checks
 from sandlease.errors import InvalidArgument
 
@@ -17,7 +18,7 @@ def vm() -> None:
 @vm.command()
 @click.option(
     "--packages",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    type=HostPath(exists=True, file_okay=False, path_type=Path),
     help="A folder with the .deb files, where apt can't download them.",
 )
 @click.option("--provider", "name", default="vm", metavar="NAME", help="A provider of type vm.")

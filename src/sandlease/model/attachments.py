@@ -16,6 +16,8 @@ from sandlease.model.text import require_one_line
 T = TypeVar("T")
 
 MAX_ATTACHMENTS = 128
+TILDE = re.compile(r"~(?:[A-Za-z_][A-Za-z0-9_.-]{0,63})?(?=/|\Z)")
+"""A home folder, at the start of a path."""
 _PORT = re.compile(r"(?:(?:\[?(?P<bind>.+?)\]?:)?(?P<host>\d{0,5}):)?(?P<guest>\d{1,5})(?i:/tcp)?")
 
 
@@ -95,6 +97,11 @@ def _drive(mount: DriveMount | str) -> DriveMount:
 
 
 def _target(path: str) -> str:
+    if TILDE.match(str(path)):
+        raise InvalidArgument(
+            f"can't mount at {path!s:.80}, since the guest has no home until it has started: "
+            "write the whole path, such as /root/data"
+        )
     target = guest_path(path, "a mount's target")
     if target == "/":
         raise InvalidArgument("nothing can be mounted over the guest's root: choose a folder")

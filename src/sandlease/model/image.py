@@ -95,6 +95,7 @@ def _checked(image: Image) -> Image:
         fields[field] = os.fspath(value)
         if value and field in ("archive", "context"):  # a pool's warden has a folder of its own
             fields[field] = os.path.abspath(os.path.expanduser(value))
+    fields["dockerfile"] = os.path.expanduser(fields["dockerfile"])
     return Image(**fields)
 
 

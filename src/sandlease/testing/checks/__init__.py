@@ -2,6 +2,7 @@
 
 from sandlease.testing.checks.commands import CommandChecks
 from sandlease.testing.checks.files import FileChecks
+from sandlease.testing.checks.homes import HomeChecks
 from sandlease.testing.checks.leaks import LeakChecks
 from sandlease.testing.checks.lifecycle import LifecycleChecks
 from sandlease.testing.checks.limits import LimitChecks
@@ -16,6 +17,7 @@ class ProviderConformance(
     StorageChecks,
     NetworkChecks,
     UserChecks,
+    HomeChecks,
     FileChecks,
     ProcessChecks,
     CommandChecks,

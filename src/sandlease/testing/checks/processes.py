@@ -5,6 +5,7 @@ import signal
 from collections.abc import Iterator
 
 from sandlease import Sandbox
+from sandlease.api.detach import start_detached
 from sandlease.contract import Capability, Provider
 from sandlease.errors import Unsupported
 from sandlease.testing.checks.commands import FAMILY
@@ -76,6 +77,18 @@ class ProcessChecks(Harness):
         assert next(_answers(process.stdout.lines())) == "ready"
         process.write(b"\x03")
         assert process.wait().exit_code == 2
+
+    def test_a_detached_command_that_cant_start_says_so(self, box: Sandbox, place: str) -> None:
+        box.files.write(f"{place}/data", "")
+        for program, cwd, code, named in (
+            ("no-such-program", None, 127, "no-such-program"),
+            ("./data", place, 126, "data"),
+            ("true", "/no/such/folder", 126, "/no/such/folder"),
+        ):
+            failed = start_detached(box, [program], cwd=cwd)
+            assert failed
+            assert (failed.exit_code, named in failed.stderr) == (code, True)
+        assert start_detached(box, ["sh", "-c", "exit 127"]) is None, "it did start"
 
 
 def _answers(lines: Iterator[str]) -> Iterator[str]:
