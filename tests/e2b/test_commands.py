@@ -88,3 +88,8 @@ def test_a_terminal_takes_input_and_resizes(sdk, box):
     follower.join()
     assert b"40 120" in screen
     assert ending == [5]
+
+
+def test_output_through_tee_is_whole(box):
+    for _ in range(15):
+        assert box.commands.run("exec > >(tee log) 2>&1; seq 3").stdout == "1\n2\n3\n"

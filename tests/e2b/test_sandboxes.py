@@ -93,7 +93,7 @@ def test_listing_filters_orders_and_pages(sdk, create):
     assert listed() == ids[::-1]
     assert listed("asc") == ids
     assert listed(state=[e2b.SandboxState.PAUSED]) == [ids[1]]
-    assert listed(started_after=boxes[1].get_info().started_at) == [ids[2]]
+    assert listed(started_after=boxes[1].get_info().started_at) == [ids[2], ids[1]]
     assert listed(template="other") == []
     boxes[0].kill()
     assert listed(template="base") == [ids[2], ids[1]]

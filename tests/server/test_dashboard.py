@@ -6,6 +6,7 @@ from tests.local.kernel import init_of, kill_and_wait
 from tests.server.browser import chromium
 from tests.server.calls import create, name_of, ok, secret_of, status
 from tests.support.requirements import require_modules
+from tests.support.waiting import wait_until
 
 require_modules("playwright")
 from playwright.sync_api import expect  # noqa: E402
@@ -91,3 +92,95 @@ def test_a_pools_chart_follows_its_claims(page, api):
     # Of the chart's height of 100, each member is 25, and the top is 0.
     expect(page.locator("path.claimed:not(.area)")).to_have_attribute("d", re.compile(r"V75\.00$"))
     expect(page.locator("path.ready:not(.area)")).to_have_attribute("d", re.compile(r"V50\.00$"))
+
+
+def destroys(page, handle):
+    """Hand the page's DELETE requests to `handle`."""
+    page.route(
+        "**/v1/sandboxes/*",
+        lambda route: handle(route) if route.request.method == "DELETE" else route.fallback(),
+    )
+
+
+def test_a_failed_destroy_keeps_its_name_and_never_takes_another_than_the_highlighted(page, api):
+    first, second = create(api, name="first"), create(api, name="second")
+    sign_in(page, secret_of(api))
+    page.get_by_role("button", name="first").click()
+    expect(page.locator("#detail-name")).to_have_text("first")
+
+    page.route("**/v1/**", lambda route: route.abort())
+    page.locator("#destroy").click()
+    page.locator("#confirm").click()
+    expect(page.locator("#confirmation")).to_contain_text("doesn't answer")
+    expect(page.locator("#question")).to_have_text("Destroy first?")
+    page.locator("#keep").click()
+    page.get_by_role("button", name="second").click()
+    expect(page.locator("tr.chosen")).to_contain_text("second")
+    page.locator("#destroy").click()
+    expect(page.locator("#question")).to_have_text("Destroy second?")
+    page.locator("#confirm").click()
+    expect(page.locator("#confirm")).to_have_text("Try again")
+
+    page.unroute("**/v1/**")
+    page.locator("#confirm").click()
+    expect(page.locator("#confirmation")).to_be_hidden()
+    assert (status(api, first), status(api, second)) == ("running", "deleted")
+
+
+def test_nothing_offers_to_keep_a_sandbox_once_its_destroy_is_sent(page, api):
+    sandbox, held = create(api, name="slow"), []
+    destroys(page, lambda route: held.append(route))
+    sign_in(page, secret_of(api))
+    page.get_by_role("button", name="slow").click()
+    page.locator("#destroy").click()
+    page.locator("#confirm").click()
+    expect(page.locator("#keep")).to_be_disabled()
+    for _ in range(3):
+        page.keyboard.press("Escape")
+    expect(page.locator("#confirm")).to_be_visible()
+    wait_until(lambda: page.wait_for_timeout(1) or held, "the request")[0].continue_()
+    expect(page.locator("#confirmation")).to_be_hidden()
+    assert status(api, sandbox) == "deleted"
+
+
+def test_a_revoked_tokens_view_is_gone_for_good(page, server, api):
+    create(api, name="confidential")
+    sign_in(page, secret_of(api))
+    page.get_by_role("button", name="confidential").click()
+    server.tokens.revoke(name := name_of(api))
+    expect(page.locator("#sign-in-problem")).to_contain_text("revoked")
+    with server.client(server.tokens.create(name)) as successor:
+        ok(successor.delete("/v1/sandboxes/confidential"))
+
+    page.route("**/v1/**", lambda route: route.abort())
+    sign_in(page, "anything")
+    expect(page.locator("#sign-in-problem")).to_contain_text("doesn't answer")
+    expect(page.locator("#fleet")).to_be_hidden()
+    assert "confidential" not in page.content()
+
+
+def test_a_filter_matches_whole_values_and_a_malformed_one_nothing(page, api):
+    create(api, name="one", labels={"gpus": "a100", "args": "a=1,b=2"})
+    create(api, name="two", labels={"gpus": "a100,h100", "run": "7"})
+    sign_in(page, secret_of(api))
+    names, empty = page.locator("#sandboxes button"), page.locator("#no-sandboxes")
+    for text, found in {
+        "gpus=a100,h100": "two",
+        "gpus=a100": "one",
+        " gpus = a100,h100 , run=7,": "two",
+        'args="a=1,b=2"': "one",
+    }.items():
+        page.get_by_label("Labels").fill(text)
+        expect(names).to_have_text([found])
+    for text, why in {
+        "gpus": "“gpus” is no label",
+        "run=7,run=8": "two values",
+        "=7": "“=7” is no label",
+        'run="7': "is no label: write",
+        f"{'k' * 200}=v": "128",
+    }.items():
+        page.get_by_label("Labels").fill(text)
+        expect(empty).to_contain_text(why)
+        expect(names).to_have_count(0)
+    page.get_by_label("Labels").fill("")
+    expect(names).to_have_text(["two", "one"])

@@ -2,13 +2,17 @@
 
 import base64
 import json
+import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from sandlease import InvalidSettings
 from sandlease.server.tokens import Tokens
+from tests.support.requirements import require_programs
+from tests.support.server import SANDLEASE
 
 RELEASED = Path(__file__).parent / "formats/tokens-1.json"
 # What `sandlease token create` printed when it made the fixture. They open nothing else.
@@ -48,3 +52,16 @@ def test_a_newer_store_is_refused_and_left_alone(store, tmp_path):
     with pytest.raises(InvalidSettings, match="upgrade Sandlease"):
         Tokens(tmp_path).create("bob")
     assert store.read_text() == newer
+
+
+def test_a_change_is_on_disk_before_it_is_acknowledged(tmp_path):
+    require_programs("strace")
+    home, trace = tmp_path / "home", tmp_path / "trace"
+    watch = ["strace", "-fy", "-e", "trace=fsync,/^rename", "-o", trace]
+    env = os.environ | {"SANDLEASE_HOME": str(home)}
+    for change in ("create", "revoke"):
+        subprocess.run([*watch, *SANDLEASE, "token", change, "alice"], env=env, check=True)
+        before, _, after = trace.read_text().partition(f'{home}/server/tokens.json"')
+        assert "tokens.new>)" in before
+        for folder in (home / "server", home, tmp_path):
+            assert f"<{folder}>)" in after

@@ -40,7 +40,7 @@ def http_server(respond, tls=None):
                 for chunk in body:
                     self.wfile.write(chunk)
 
-        do_POST = do_GET
+        do_POST = do_PUT = do_DELETE = do_HEAD = do_GET
 
         def log_message(self, *_):
             pass

@@ -1,7 +1,7 @@
 """What the operator allows every token."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from sandlease.errors import AccessDenied
@@ -13,6 +13,10 @@ from sandlease.network.proxy.policy import Policy as Egress
 MAX_JSON_BYTES = 4 << 20
 MAX_OF_A_KIND = 1000
 """Pools, snapshots or drives for each token."""
+LIMITS: dict[str, float] = {"cpus": 2, "memory": 2 << 30, "disk": 10 << 30}
+"""The built-in defaults for a sandbox, by the name of their option."""
+PUBLIC = "public"
+"""Among the allowed images: whichever a stranger could pull."""
 
 # A domain name with no port. Its last label is a word, so that no address passes for one.
 _PUBLIC_REGISTRY = re.compile(r".+\.(?!(?:localhost|local|internal)$)[a-z][a-z0-9-]*")
@@ -22,16 +26,23 @@ _PUBLIC_REGISTRY = re.compile(r".+\.(?!(?:localhost|local|internal)$)[a-z][a-z0-
 class Policy:
     network: Network = "public"
     """The most that a sandbox may ask for."""
-    images: tuple[str, ...] = ("*",)
+    images: tuple[str, ...] = (PUBLIC,)
+    limits: dict[str, float | None] = field(default_factory=dict)
+    """The operator's own defaults in place of `LIMITS`. None turns one off."""
     max_ttl: float | None = None
     max_upload: int = 16 << 30
+    stall_timeout: float = 300
     rate: int = 2000
     """Requests a second for each token."""
 
     def ttl(self, wanted: float | None) -> float | None:
         return min(filter(None, (wanted, self.max_ttl)), default=None)
 
-    def require_image(self, name: str) -> None:
+    def default(self, kind: str) -> float:
+        return self.limits.get(kind) or LIMITS[kind]
+
+    def require_image(self, name: str) -> str:
+        """Return the glob that allows it, or `PUBLIC` if it must yet prove to be public."""
         reference = parse_reference(name)
         refusal = f"the server doesn't allow the image {name!r}"
         # An engine takes this for the start of an id, which may be that of another's snapshot.
@@ -39,14 +50,16 @@ class Policy:
             raise AccessDenied(f"{refusal}: give its name instead of its id")
         spellings = (str(reference), reference.familiar)
         globs = [glob for glob in self.images if any(_fits(each, glob) for each in spellings)]
+        globs += [PUBLIC] if PUBLIC in self.images else []
         if not globs:
             raise AccessDenied(f"{refusal}: use one of {', '.join(self.images)}")
-        is_named = any(glob.partition("/")[0] != "*" for glob in globs)
+        is_named = any(glob != PUBLIC and glob.partition("/")[0] != "*" for glob in globs)
         if not (is_named or _PUBLIC_REGISTRY.fullmatch(reference.registry)):
             raise AccessDenied(
                 f"{refusal}, whose registry may be on its own network: "
                 f"have the server started with --allow-image '{reference.registry}/*'"
             )
+        return globs[0]
 
     def require_network(self, network: Network) -> None:
         allowed = rules_of(self.network)

@@ -5,8 +5,9 @@ import resource
 import signal
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import uvicorn
@@ -15,6 +16,7 @@ from sandlease.api import runtime
 from sandlease.errors import InvalidArgument
 from sandlease.model.network import join_port
 from sandlease.server.app import create_app
+from sandlease.server.connections import WatchedConnection
 from sandlease.server.fleet import Fleet
 from sandlease.server.policy import Policy
 
@@ -32,7 +34,9 @@ class Address:
     key: Path | None = None
 
 
-def serve(address: Address, policy: Policy, on_ready: Callable[[Fleet, str], None]) -> None:
+def serve(
+    address: Address, policy: Policy, on_ready: Callable[[Fleet, str], Awaitable[None]]
+) -> None:
     """Requests are served on the core's own loop, so that no call changes threads."""
     _allow_many_connections()
     servers: list[uvicorn.Server] = []
@@ -40,7 +44,7 @@ def serve(address: Address, policy: Policy, on_ready: Callable[[Fleet, str], Non
     async def run(listener: socket.socket) -> None:
         async with Fleet.open(policy) as fleet:
             servers.append(uvicorn.Server(_configure(fleet, address)))
-            on_ready(fleet, _url(address, listener))
+            await on_ready(fleet, _url(address, listener))
             await servers[0].serve([listener])
 
     def stop(number: int, frame: object) -> None:
@@ -58,8 +62,8 @@ def serve(address: Address, policy: Policy, on_ready: Callable[[Fleet, str], Non
 def _configure(fleet: Fleet, address: Address) -> uvicorn.Config:
     config = uvicorn.Config(
         create_app(fleet),
-        # Unlike httptools, h11 bounds the size of a request's head.
-        http="h11",
+        # On h11, which unlike httptools bounds the size of a request's head.
+        http=partial(WatchedConnection, fleet.policy.stall_timeout),  # type: ignore[arg-type]
         lifespan="off",
         log_level="warning",
         access_log=False,

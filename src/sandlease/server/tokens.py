@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -28,6 +29,10 @@ class Token(Struct, frozen=True, kw_only=True):
     admin: bool = False
     """It may also see and destroy the others' sandboxes and pools."""
     max_sandboxes: int = DEFAULT_MAX_SANDBOXES
+    max_cpus: float | None = None
+    """These three bound the sum of its limits. None is `max_sandboxes` of the default size."""
+    max_memory: int | None = None
+    max_disk: int | None = None
     created_at: datetime
 
 
@@ -67,9 +72,7 @@ class Tokens:
     def all(self) -> list[Token]:
         return list(self._current().values())
 
-    def create(
-        self, name: str, *, admin: bool = False, max_sandboxes: int = DEFAULT_MAX_SANDBOXES
-    ) -> str:
+    def create(self, name: str, **rights: Any) -> str:
         """Return the secret. It has the shape of an E2B key, which some of its SDKs insist on."""
         if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,30}", name) or name == SHARED:
             raise InvalidArgument(
@@ -80,9 +83,7 @@ class Tokens:
         with self._changing() as tokens:
             if any(token.name == name for token in tokens.values()):
                 raise NameTaken(f"a token named {name!r} exists: revoke it or choose another name")
-            tokens[_digest(secret)] = Token(
-                name=name, admin=admin, max_sandboxes=max_sandboxes, created_at=datetime.now(UTC)
-            )
+            tokens[_digest(secret)] = Token(name=name, created_at=datetime.now(UTC), **rights)
         return secret
 
     def revoke(self, name: str) -> None:
@@ -129,8 +130,20 @@ class Tokens:
                     file.flush()
                     os.fsync(file.fileno())
                 draft.replace(self._path)
+                # Else a power cut could undo a revocation. Both folders may be new as well.
+                for each in (folder, folder.parent, folder.parent.parent):
+                    _sync(each)
         except OSError as error:
             raise InvalidSettings(f"can't write {self._path}: {error.strerror}") from error
+
+
+def _sync(folder: Path) -> None:
+    with contextlib.suppress(PermissionError):  # one that we can't read wasn't made by us
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _digest(secret: str) -> str:

@@ -49,6 +49,28 @@ class Count(Struct, frozen=True):
     sandboxes: int
 
 
+class Allowance(Struct, frozen=True):
+    used: float
+    most: float
+
+
+class DefaultLimit(Struct, frozen=True):
+    """What a sandbox on this provider gets when its request leaves the option out."""
+
+    provider: str
+    option: str
+    value: float | None
+    why_not: str | None
+
+
+def show_amount(kind: str, amount: float) -> str:
+    """Part of a quota, or a limit."""
+    if kind in ("sandboxes", "cpus"):
+        return f"{amount:g} {kind}"
+    unit, size = ("GiB", 1 << 30) if amount >= 1 << 30 else ("MiB", 1 << 20)
+    return f"{round(amount / size, 2):g} {unit} of {kind}"
+
+
 class Server(Struct, frozen=True, kw_only=True):
     """What the server offers, and what it allows the token that asks."""
 
@@ -61,6 +83,9 @@ class Server(Struct, frozen=True, kw_only=True):
     isolation: Isolation
     network: Network
     max_sandboxes: int
+    quota: dict[str, Allowance] = {}
+    """For `sandboxes`, and for the sums of their `cpus`, `memory` and `disk`."""
+    default_limits: list[DefaultLimit] = []
     max_ttl: float | None
     counts: list[Count]
 

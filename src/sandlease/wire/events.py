@@ -27,6 +27,8 @@ class Heartbeat(Struct, frozen=True, tag="heartbeat"):
 class Exited(Struct, frozen=True, tag="exited"):
     code: int
     timed_out: bool = False
+    truncated: bool = False
+    """Its children were still writing when the server stopped reading."""
     errors: list[ErrorRecord] = []
     """What the sandbox did to the command, as its history has it."""
 

@@ -24,6 +24,7 @@ class Problem(Struct, frozen=True, kw_only=True, omit_defaults=True):
     code: str
     message: str
     retryable: bool = False
+    """Of a command, this is said only if it is known not to have begun."""
     path: str | None = None
     cause: ErrorRecord | None = None
     result: Result | None = None

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from sandlease.model.records import DriveRule
-from sandlease.model.spec import DriveMount, Isolation, Restart
+from sandlease.model.spec import SETUP_TIMEOUT, DriveMount, Isolation, Restart
 
 DEFAULT_TTL = 300.0
 
@@ -27,6 +27,14 @@ class Body(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
     pass
 
 
+class NewMount(DriveMount, frozen=True, forbid_unknown_fields=True):
+    """A drive, or its folder `subpath`, mounted at `target`."""
+
+
+class NewRule(DriveRule, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Lets sandboxes that carry all of `labels` mount the drive's folder `subpath`, or below."""
+
+
 class Options(Body, frozen=True, kw_only=True):
     """What a sandbox is. Each option means what it does in `Sandbox.create`."""
 
@@ -37,12 +45,14 @@ class Options(Body, frozen=True, kw_only=True):
     workdir: str | None = None
     user: User | None = None
     setup: str | None = None
+    setup_timeout: Seconds = SETUP_TIMEOUT
     cache_setup: bool = False
     cpus: Annotated[float, Meta(le=1e6)] | None = None
     memory: int | str | None = None
+    disk: int | str | None = None
     pids: int | None = None
     network: Hosts = "none"
-    drives: list[DriveMount] = []
+    drives: list[NewMount] = []
     isolation: Isolation = "process"
     restart: Restart = "never"
 
@@ -118,4 +128,4 @@ class NewForkPoint(Body, frozen=True, kw_only=True):
 class NewDrive(Body, frozen=True, kw_only=True):
     name: Name
     labels: dict[str, str] = {}
-    rules: list[DriveRule] = []
+    rules: list[NewRule] = []

@@ -14,7 +14,7 @@ from sandlease.model.records import DriveInfo, DriveRule, Page, PoolInfo, Snapsh
 from sandlease.model.spec import Spec
 from sandlease.providers.remote.client import Client, missing_is_gone
 from sandlease.providers.remote.guest import AS_EVENTS
-from sandlease.wire.requests import NewDrive, NewSnapshot, Options, PoolSettings
+from sandlease.wire.requests import NewDrive, NewRule, NewSnapshot, Options, PoolSettings
 
 T = TypeVar("T")
 
@@ -81,7 +81,8 @@ class RemoteCatalog(Catalog):
     async def create_drive(
         self, name: str, labels: dict[str, str], rules: list[DriveRule]
     ) -> DriveInfo:
-        wanted = NewDrive(name=name, labels=labels, rules=rules)
+        sent = [NewRule(**structs.asdict(rule)) for rule in rules]
+        wanted = NewDrive(name=name, labels=labels, rules=sent)
         return await self._client.ask("POST", "/drives", DriveInfo, body=wanted)
 
     async def get_drive(self, name: str) -> DriveInfo:

@@ -1,6 +1,7 @@
 """Calls the server's API, and raises its errors as their own classes."""
 
 import contextlib
+import errno
 import random
 import ssl
 import time
@@ -12,7 +13,14 @@ import anyio
 import h11
 import msgspec
 
-from sandlease.errors import ProviderUnavailable, SandboxGone, SandboxNotFound
+from sandlease.errors import (
+    OutOfDescriptors,
+    ProviderUnavailable,
+    SandboxGone,
+    SandboxNotFound,
+    SandleaseError,
+    Throttled,
+)
 from sandlease.providers.remote.link import Link
 from sandlease.wire import codec, events
 from sandlease.wire.problems import Problem, error_of
@@ -58,6 +66,7 @@ class Client:
         query: Mapping[str, Any] | None = None,
         headers: Mapping[str, str] | None = None,
         patience: float | None = None,
+        starts_command: bool = False,
     ) -> "Answer":
         """Return a successful answer, with its body still unread."""
         given = {key: value for key, value in (query or {}).items() if value is not None}
@@ -74,12 +83,16 @@ class Client:
         delays = list(_RETRY_DELAYS) if is_replayable and is_idempotent else []
         give_up_at = time.monotonic() + _THROTTLED_FOR
         while True:
-            answer = Answer(self, await self._connect(), patience)
+            try:
+                answer = Answer(self, await self._connect(), patience)
+            except SandleaseError as error:
+                error.never_ran = starts_command
+                raise
             try:
                 response = await answer.exchange(method, target, head, content)
                 if 200 <= response.status_code < 300:
                     return answer
-                problem = self._problem(response, await answer.read())
+                problem = _problem_in(await answer.read())
             except BaseException as error:
                 answer.close()
                 if not (delays and isinstance(error, ProviderUnavailable) and answer.was_cut):
@@ -87,9 +100,15 @@ class Client:
                 await anyio.sleep(delays.pop(0))
                 continue
             answer.close()
-            was_turned_away = any(name == b"retry-after" for name, _ in response.headers)
+            # A proxy may ask for a retry of a request that it has already passed on.
+            was_turned_away = (
+                is_idempotent or (problem and problem.code == Throttled.code)
+            ) and any(name == b"retry-after" for name, _ in response.headers)
             if not (was_turned_away and is_replayable and time.monotonic() < give_up_at):
-                raise error_of(problem)
+                refusal = error_of(problem or self._not_ours(response))
+                if starts_command and problem and isinstance(refusal, SandleaseError):
+                    refusal.never_ran = problem.retryable  # the server's core keeps our rule
+                raise refusal
             await anyio.sleep(random.uniform(0.05, 1))
 
     def parse(self, data: bytes | bytearray, kind: type[T]) -> T:
@@ -125,18 +144,25 @@ class Client:
                 "name its authority in the remote provider's ca_file"
             ) from error
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise OutOfDescriptors(
+                    f"no file descriptor is left to reach {self.url}: raise `ulimit -n`"
+                ) from error
             raise ProviderUnavailable(
                 f"can't reach {self.url} ({str(error) or 'no answer'}): "
                 "check the URL, and that `sandlease serve` runs there"
             ) from error
 
-    def _problem(self, response: h11.Response, body: bytes) -> Problem:
-        try:
-            return codec.decode(body, Problem)
-        except (ValueError, msgspec.DecodeError, RecursionError):
-            # From a proxy or another program, so that even a 404 proves nothing.
-            message = f"{self.url} answered {response.status_code}, but not as Sandlease does"
-            return Problem(code=ProviderUnavailable.code, message=message, retryable=True)
+    def _not_ours(self, response: h11.Response) -> Problem:
+        """From a proxy or another program, so that even a 404 proves nothing."""
+        message = f"{self.url} answered {response.status_code}, but not as Sandlease does"
+        return Problem(code=ProviderUnavailable.code, message=message, retryable=True)
+
+
+def _problem_in(body: bytes) -> Problem | None:
+    with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):
+        return codec.decode(body, Problem)
+    return None
 
 
 class Answer(contextlib.AbstractContextManager["Answer"]):

@@ -29,6 +29,9 @@ def fault_of(error: ErrorRecord) -> Fault:
 
 
 class RemoteProcess(Process):
+    # Only the server can tell a command that overran from one whose output is still on its way.
+    keeps_timeout = True
+
     def __init__(self, client: Client, path: str, answer: Answer) -> None:
         self._client = client
         self._path = path
@@ -42,10 +45,11 @@ class RemoteProcess(Process):
             env=command.env,
             cwd=command.cwd,
             user=command.user,
+            timeout=command.timeout,
             stdin=command.stdin,
             terminal=TerminalSize(rows=size.rows, columns=size.columns) if size else None,
         )
-        answer, key = await _begin(client, f"{sandbox}/processes", body=wanted)
+        answer, key = await _begin(client, f"{sandbox}/processes", body=wanted, starts_command=True)
         return cls(client, f"{sandbox}/processes/{key}", answer)
 
     async def receive(self) -> Output | Exit:
@@ -56,7 +60,9 @@ class RemoteProcess(Process):
             raise ProviderUnavailable("the server ended a command's stream without its exit")
         with contextlib.suppress(ProviderUnavailable):
             await self._answer.read()  # so that the connection can be used again
-        return Exit(event.code, tuple(map(fault_of, event.errors)))
+        return Exit(
+            event.code, tuple(map(fault_of, event.errors)), event.timed_out, event.truncated
+        )
 
     async def send(self, data: bytes) -> None:
         if not await self._steer("POST", "/stdin", body=data):

@@ -50,7 +50,14 @@ from sandlease.providers.remote.catalog import RemoteCatalog, options_of, path_o
 from sandlease.providers.remote.client import QUICK, Client, missing_is_gone
 from sandlease.providers.remote.guest import RemoteFiles, RemoteProcess, Tunnel, fault_of
 from sandlease.wire import requests
-from sandlease.wire.answers import MadeSandbox, PreparedImage, Sandbox, Server
+from sandlease.wire.answers import (
+    DefaultLimit,
+    MadeSandbox,
+    PreparedImage,
+    Sandbox,
+    Server,
+    show_amount,
+)
 
 T = TypeVar("T")
 
@@ -68,7 +75,7 @@ class RemoteProvider(Provider):
     settling_time: float = 2.0
 
     # All that a server can pass on. It refuses by name what its own providers lack.
-    capabilities = frozenset(Capability) - {Capability.DISK, Capability.MOUNTS}
+    capabilities = frozenset(Capability) - {Capability.MOUNTS}
     isolation = "vm"
     environment = ("SSL_CERT_",)
 
@@ -207,12 +214,14 @@ class RemoteProvider(Provider):
             problem, _, fix = str(error).rpartition(": ")
             return [Check("server", False, problem or fix, fix if problem else None)]
         runs = f"Sandlease {server.version} on {', '.join(server.providers)}"
+        quota = [show_amount(kind, each.most) for kind, each in server.quota.items()]
         return [
             Check("server", True, f"{self._client.url} runs {runs}"),
-            Check("token", True, f"{server.token}, for {server.max_sandboxes} sandboxes"),
+            Check("token", True, f"{server.token}, for {', '.join(quota)}"),
             Check(
                 "offers", True, ", ".join([f"{server.isolation} isolation", *server.capabilities])
             ),
+            *map(_check_default, server.default_limits),
         ]
 
     async def aclose(self) -> None:
@@ -260,6 +269,13 @@ def _parse_url(text: str | None) -> SplitResult:
         if url.scheme in ("http", "https") and url.hostname and url.port != 0 and is_plain:
             return url._replace(netloc=url.netloc.lower())
     raise Unsupported(f"it has no valid http or https url: set SANDLEASE_REMOTE_URL as {_WHERE}")
+
+
+def _check_default(limit: DefaultLimit) -> Check:
+    name = f"default {limit.option}"
+    if limit.value:
+        return Check(name, True, f"{show_amount(limit.option, limit.value)} on {limit.provider}")
+    return Check(name, False, f"none on {limit.provider}: {limit.why_not}", optional=True)
 
 
 def _deadline(sandbox: Sandbox) -> float | None:

@@ -1,6 +1,7 @@
 const REFRESH_MS = 2000;
 const PAGE_SIZE = 50;
 const MAX_POOLS = 24;
+const NO_ANSWER = "The server doesn't answer.";
 const ENDINGS = {
   released: "It was destroyed.",
   owner_died: "Its owner died.",
@@ -10,7 +11,15 @@ const ENDINGS = {
   retired: "Its pool removed it.",
 };
 
-const view = { cursors: [""], nextCursor: null, chosen: null, clockSkew: 0, round: 0, timer: 0 };
+const view = {
+  cursors: [""],
+  page: { items: [] },
+  chosen: null, // the sandbox that is highlighted, described and offered for destruction
+  doomed: null, // the one that the open dialog asks about
+  clockSkew: 0,
+  round: 0,
+  timer: 0,
+};
 const $ = (id) => document.getElementById(id);
 
 // Building blocks. Text only ever enters the page as text nodes.
@@ -50,6 +59,13 @@ function span(seconds) {
   return `${Math.floor(whole / 86400)}d ${Math.floor((whole % 86400) / 3600)}h`;
 }
 
+function amount(kind, value) {
+  const round = (number) => number.toLocaleString("en", { maximumFractionDigits: 2 });
+  return kind === "memory" || kind === "disk" ? `${round(value / 2 ** 30)} GiB` : round(value);
+}
+
+const nameOf = (box) => box.name ?? box.id;
+const imageOf = (each) => each.image?.replace(/(@sha256:\w{12})\w+$/, "$1");
 const secondsSince = (time) => (Date.now() + view.clockSkew - Date.parse(time)) / 1000;
 const dash = () => element("span", "faint", "–");
 const status = (tone, text = tone) => element("span", `status ${tone}`, text);
@@ -58,12 +74,14 @@ const chips = (labels) =>
 
 // The API
 
+const refusal = (status, message) => Object.assign(new Error(message), { status });
+
 async function ask(path, method = "GET") {
   const headers = { Authorization: `Bearer ${sessionStorage.getItem("token")}` };
   const signal = AbortSignal.timeout(method === "GET" ? 15_000 : 120_000);
   const response = await fetch(`v1/${path}`, { method, headers, signal });
   const body = response.status === 204 ? null : await response.json();
-  if (!response.ok) throw Object.assign(new Error(body.message), { status: response.status });
+  if (!response.ok) throw refusal(response.status, body.message);
   return body;
 }
 
@@ -73,14 +91,27 @@ function orNothing(error) {
   return null;
 }
 
-function sandboxQuery() {
+/** A comma ends a value only before another KEY=. In quotes, a value may hold that too. */
+function parseLabels(text) {
+  const pair = /[\s,]*([^\s=,]+)\s*=\s*(?:"([^"]*)"|(?!["\s])(.*?))\s*(?=,[\s,]*(?:[^\s=,]+\s*=|$)|$)/gy;
+  const pairs = [...text.matchAll(pair)];
+  const rest = text.slice(pairs.map(([whole]) => whole).join("").length).replace(/^[\s,]+/, "");
+  if (rest) throw refusal(400, `“${rest}” is no label: write KEY=VALUE, or KEY="VALUE".`);
+  return pairs.map(([, key, quoted, bare]) => `${key}=${quoted ?? bare}`);
+}
+
+/** A filter that can't be understood matches nothing, and says why. */
+async function findSandboxes() {
   const query = new URLSearchParams({ page_size: PAGE_SIZE, cursor: view.cursors.at(-1) });
   if ($("status").value) query.append("status", $("status").value);
   if ($("owner").value) query.append("label", `sandlease.owner=${$("owner").value}`);
-  for (const label of $("labels").value.split(",")) {
-    if (/^\s*[^\s=]+=/.test(label)) query.append("label", label.trim());
+  try {
+    for (const label of parseLabels($("labels").value)) query.append("label", label);
+    return await ask(`sandboxes?${query}`);
+  } catch (error) {
+    if (error.status !== 400) throw error;
+    return { items: [], problem: error.message };
   }
-  return query;
 }
 
 async function refresh() {
@@ -91,8 +122,8 @@ async function refresh() {
     const [server, pools, sandboxes, chosen] = await Promise.all([
       ask("server"),
       ask("pools?page_size=1000"),
-      ask(`sandboxes?${sandboxQuery()}`),
-      view.chosen && ask(`sandboxes/${view.chosen}`).catch(orNothing),
+      findSandboxes(),
+      view.chosen && ask(`sandboxes/${view.chosen.id}`).catch(orNothing),
     ]);
     const charted = pools.items.slice(0, MAX_POOLS);
     const histories = await Promise.all(
@@ -105,24 +136,32 @@ async function refresh() {
     $("no-pools").hidden = charted.length > 0;
     $("pools-title").textContent =
       charted.length < pools.items.length ? `Pools: the newest ${MAX_POOLS}` : "Pools";
-    showSandboxes(sandboxes);
-    showDetail(chosen);
+    view.page = sandboxes;
+    choose(chosen);
     showHealth(null);
+    $("sign-in").hidden = true;
+    $("fleet").hidden = false;
   } catch (error) {
     if (round !== view.round) return;
     if (error.status === 401) return showSignIn("That token is unknown or was revoked.");
+    // Until the server has accepted the token, there is nothing to show.
+    if ($("fleet").hidden) return showSignIn(error.status ? error.message : NO_ANSWER);
     showHealth(error);
   }
-  $("sign-in").hidden = true;
-  $("fleet").hidden = false;
   if (!document.hidden) view.timer = setTimeout(refresh, REFRESH_MS);
 }
 
 // The page
 
+/** Nothing of what the last token saw stays in the page. */
 function showSignIn(problem) {
   sessionStorage.removeItem("token");
-  $("confirmation").close();
+  clearTimeout(view.timer);
+  Object.assign(view, { cursors: [""], page: { items: [] }, chosen: null, round: view.round + 1 });
+  closeDialog();
+  const parts = "about who totals allowed pools owner sandboxes detail-name facts timeline";
+  for (const id of parts.split(" ")) $(id).replaceChildren();
+  $("labels").value = $("status").value = "";
   $("fleet").hidden = true;
   $("sign-in").hidden = false;
   $("sign-in-problem").textContent = problem;
@@ -134,7 +173,7 @@ function showHealth(error) {
   $("pulse").className = `status ${isOffline ? "offline" : "live"}`;
   $("pulse").textContent = isOffline ? "Offline" : "Live";
   $("problem").textContent = isOffline
-    ? "The server doesn't answer. This is what it last said."
+    ? `${NO_ANSWER} This is what it last said.`
     : (error?.message ?? "");
 }
 
@@ -154,6 +193,14 @@ function showServer(server, pools) {
     total("plain", "Claims waiting", sum(pools, "waiting")),
   ]);
 
+  const used = Object.entries(server.quota).map(
+    ([kind, { used, most }]) => `${kind} ${amount(kind, used)} of ${amount(kind, most)}`,
+  );
+  const defaults = server.default_limits
+    .filter((limit) => limit.provider === server.providers[0])
+    .map(({ option, value }) => `${option} ${value ? amount(option, value) : "not set"}`);
+  $("allowed").textContent = `Quota: ${used.join(" · ")}. Default limits: ${defaults.join(" · ")}.`;
+
   const chosen = $("owner").value;
   const owners = new Set([chosen, ...server.counts.map((count) => count.owner)].filter(Boolean));
   const options = [...owners].sort().map((owner) => new Option(owner, owner));
@@ -163,7 +210,7 @@ function showServer(server, pools) {
 }
 
 function poolCard(pool, history) {
-  const facts = [pool.image ?? pool.provider, `keeps ${pool.size}`];
+  const facts = [imageOf(pool) ?? pool.provider, `keeps ${pool.size}`];
   if (pool.max_size) facts.push(`at most ${pool.max_size}`);
   if (pool.status === "draining") facts.push("draining");
   const legend = [status("ready", `${pool.ready} ready`), status("claimed", `${pool.claimed} claimed`)];
@@ -212,25 +259,33 @@ function chart(pool, history) {
   return element("div", "chart", axis("up", top, 0), plot, axis("along", `${minutes} min ago`, "now"));
 }
 
+/** The highlight and the details change together, without waiting for the server. */
+function choose(box) {
+  view.chosen = box;
+  showSandboxes(view.page);
+  showDetail(box);
+}
+
 function showSandboxes(page) {
-  view.nextCursor = page.next_cursor;
   update($("sandboxes"), page.items.map(sandboxRow));
   $("no-sandboxes").hidden = page.items.length > 0;
+  $("no-sandboxes").textContent = page.problem ?? "No sandbox matches.";
+  $("labels").ariaInvalid = Boolean(page.problem);
   $("newer").disabled = view.cursors.length === 1;
   $("older").disabled = !page.next_cursor;
 }
 
 function sandboxRow(box) {
-  const origin = box.pool ? `${box.spare ? "in" : "from"} ${box.pool}` : box.image;
+  const origin = box.pool ? `${box.spare ? "in" : "from"} ${box.pool}` : imageOf(box);
   const lifetime = secondsSince(box.created_at) - (box.ended_at ? secondsSince(box.ended_at) : 0);
   const errorTone = box.status === "failed" ? "fatal" : "warning";
   const row = element(
     "tr",
-    box.id === view.chosen ? "chosen" : "",
+    box.id === view.chosen?.id ? "chosen" : "",
     element(
       "td",
       "",
-      element("button", "quiet", box.name ?? box.id),
+      element("button", "quiet", nameOf(box)),
       element("small", "", [box.name && box.id, origin ?? box.provider].filter(Boolean).join(" · ")),
     ),
     element("td", "", status(box.spare && box.status === "running" ? "ready" : box.status)),
@@ -251,14 +306,14 @@ function deadline(box) {
 function showDetail(box) {
   $("detail").hidden = !box;
   if (!box) return;
-  $("detail-name").textContent = box.name ?? box.id;
+  $("detail-name").textContent = nameOf(box);
   $("destroy").hidden = box.status === "deleted";
   const facts = {
     Id: [element("code", "", box.id)],
     Status: [status(box.status)],
     Owner: [box.owner],
     Provider: [box.provider],
-    Image: [box.image],
+    Image: [imageOf(box)],
     Pool: [box.pool],
     Network: [[box.network].flat().join(", ")],
     Deadline: [deadline(box)],
@@ -290,6 +345,24 @@ function moment(tone, title, time, text) {
   return element("li", tone, heading, text && element("p", "faint", text));
 }
 
+/** Once a destroy has been sent, nothing can keep the sandbox, so nothing offers to. */
+function showDialog(step, problem = "") {
+  const isWaiting = step === "waiting";
+  $("question").textContent = `Destroy ${nameOf(view.doomed)}?`;
+  $("destroy-problem").textContent = problem;
+  $("keep").textContent = step === "asking" ? "Keep it" : "Close";
+  $("confirm").textContent = { asking: "Destroy", waiting: "Destroying…", failed: "Try again" }[step];
+  $("keep").disabled = $("confirm").disabled = isWaiting;
+  $("confirmation").setAttribute("closedby", isWaiting ? "none" : "closerequest");
+  if (!$("confirmation").open) $("confirmation").showModal();
+}
+
+function closeDialog() {
+  view.doomed = null;
+  $("confirmation").close();
+  $("question").textContent = $("destroy-problem").textContent = "";
+}
+
 // What the user does
 
 function on(id, event, change) {
@@ -305,31 +378,32 @@ on("sign-in", "submit", (event) => {
   sessionStorage.setItem("token", $("token").value.trim().replace(/[^!-~]/g, "?") || "?");
   $("token").value = "";
 });
-on("sandboxes", "click", (event) => (view.chosen = event.target.closest("tr").dataset.id));
-on("close", "click", () => (view.chosen = null));
-on("older", "click", () => view.nextCursor !== view.cursors.at(-1) && view.cursors.push(view.nextCursor));
+on("sandboxes", "click", (event) => {
+  const { id } = event.target.closest("tr").dataset;
+  if (id !== view.chosen?.id) choose(view.page.items.find((box) => box.id === id));
+});
+on("close", "click", () => choose(null));
+on("older", "click", () => {
+  if (view.page.next_cursor !== view.cursors.at(-1)) view.cursors.push(view.page.next_cursor);
+});
 on("newer", "click", () => view.cursors.length > 1 && view.cursors.pop());
 for (const filter of ["status", "owner", "labels"]) on(filter, "input", () => (view.cursors = [""]));
 
-$("sign-out").addEventListener("click", () => {
-  sessionStorage.removeItem("token");
-  location.reload();
-});
+$("sign-out").addEventListener("click", () => showSignIn(""));
 $("destroy").addEventListener("click", () => {
-  $("question").textContent = `Destroy ${$("detail-name").textContent}?`;
-  $("confirm").value = $("facts").querySelector("code").textContent;
-  $("confirmation").showModal();
+  view.doomed = view.chosen;
+  showDialog("asking");
 });
-$("keep").addEventListener("click", () => $("confirmation").close());
+$("keep").addEventListener("click", closeDialog);
+$("confirmation").addEventListener("cancel", (event) => $("keep").disabled && event.preventDefault());
 on("confirm", "click", async () => {
-  $("confirm").disabled = true;
-  try {
-    await ask(`sandboxes/${$("confirm").value}`, "DELETE");
-    $("confirmation").close();
-  } catch (error) {
-    $("question").textContent = `That failed: ${error.message}`;
-  }
-  $("confirm").disabled = false;
+  const box = view.doomed;
+  showDialog("waiting");
+  const error = await ask(`sandboxes/${box.id}`, "DELETE").then(() => null, (error) => error);
+  if (view.doomed !== box) return;
+  if (!error) return closeDialog();
+  const unknown = `${NO_ANSWER} The sandbox may be destroyed all the same.`;
+  showDialog("failed", error.status ? `That failed: ${error.message}` : unknown);
 });
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 refresh();

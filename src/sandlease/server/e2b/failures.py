@@ -19,7 +19,7 @@ _KINDS: dict[type[Exception] | tuple[type[Exception], ...], tuple[int, str]] = {
     (errors.AccessDenied, PermissionError): (403, "permission_denied"),
     (errors.NotFound, errors.SandboxGone, FileNotFoundError): (404, "not_found"),
     (errors.NameTaken, FileExistsError): (409, "already_exists"),
-    (errors.QuotaExceeded, errors.Throttled): (429, "resource_exhausted"),
+    (errors.QuotaExceeded, errors.Throttled, errors.LimitReached): (429, "resource_exhausted"),
     ConnectionRefusedError: (502, "unavailable"),
     TimeoutError: (504, "deadline_exceeded"),
 }

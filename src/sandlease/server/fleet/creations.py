@@ -15,6 +15,7 @@ class Creation:
     owner: str
     name: str | None
     request: str
+    body: str
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     finished: anyio.Event = field(default_factory=anyio.Event)
     outcome: Box | Exception = field(

@@ -17,10 +17,12 @@ from sandlease.core.chains.screening import screen
 from sandlease.core.context import Core, log
 from sandlease.errors import CredentialsRejected, InvalidSettings, Throttled
 from sandlease.ledger.rows import LEASES
-from sandlease.model.image import Image
 from sandlease.model.spec import Spec
 from sandlease.server.fleet.box import Box
 from sandlease.server.fleet.creations import Creation
+from sandlease.server.fleet.images import Images
+from sandlease.server.fleet.limits import require_enforceable
+from sandlease.server.fleet.quota import Share
 from sandlease.server.fleet.tenant import Tenant
 from sandlease.server.policy import Policy
 from sandlease.server.tokens import Token, Tokens
@@ -38,10 +40,11 @@ class Fleet:
         self.chain = chain
         self.policy = policy
         self.tokens = Tokens(core.home)
+        self.images = Images(policy)
         self.exports = core.home / "server" / "exports"
         self.boxes: dict[str, Box] = {}
         self.creations: set[Creation] = set()
-        self.reserved = defaultdict[str, dict[str, int]](dict)
+        self.reserved = defaultdict[str, dict[str, Share]](dict)
         """By owner, the quota held for each request or pool that may not be recorded yet."""
         self.changing_pools = anyio.Lock()
         """Held from the check of a pool's owner to its change."""
@@ -59,6 +62,7 @@ class Fleet:
             )
         if not chain.usable:
             raise nobody_served([(m.name, m.error) for m in chain.members if isinstance(m, Broken)])
+        await require_enforceable(chain, policy)
         # After a reboot there are deadlines to enforce and pools to refill before any request.
         await core.guard(chain).start()
         fleet = cls(core, chain, policy)
@@ -90,9 +94,7 @@ class Fleet:
 
     async def prepare(self, name: str | None) -> str | None:
         """Ready an image at the first provider that can, and return an id for its content."""
-        if name is not None:
-            self.policy.require_image(name)
-        spec = Spec(image=None if name is None else Image.from_registry(name))
+        spec = Spec(image=None if name is None else await self.images.admit(name))
         refusals = []
         for member in self.chain.members:
             try:

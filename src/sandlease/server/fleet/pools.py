@@ -6,13 +6,15 @@ import builtins
 import contextlib
 from typing import TYPE_CHECKING
 
+from msgspec.structs import asdict
+
 from sandlease.api.pool import AsyncPool
 from sandlease.errors import AccessDenied, InvalidArgument, PoolNotFound
 from sandlease.ledger import pools
 from sandlease.model.options import parse_name
 from sandlease.model.query import Query
 from sandlease.model.records import Page, PoolInfo
-from sandlease.server.fleet.quota import require_room, room_for
+from sandlease.server.fleet.quota import Share, require_room, room_for, share_of
 from sandlease.server.fleet.space import filtered_page, is_shared
 from sandlease.wire.answers import PoolSample
 from sandlease.wire.requests import PoolSettings
@@ -35,8 +37,9 @@ class Pools:
                 self._require_mine(name, await self._read(known_as))
             except PoolNotFound:
                 await require_room(self._tenant, "pool")
+            share = share_of(self._tenant.fleet.policy, options, wanted.size)
             with self._space.plain_names():
-                async with room_for(self._tenant, wanted.size, known_as):
+                async with room_for(self._tenant, share, known_as):
                     pool = await AsyncPool.apply(
                         known_as,
                         size=wanted.size,
@@ -49,8 +52,11 @@ class Pools:
     async def get(self, name: str) -> PoolInfo:
         return self._space.shown(await self._find(name))
 
-    async def claimable(self, name: str) -> AsyncPool:
-        return await AsyncPool.get((await self._find_open(name)).name)
+    async def claimable(self, name: str) -> tuple[AsyncPool, Share]:
+        """The pool, and what one of its members counts for."""
+        known_as = (await self._find_open(name)).name
+        spec = (await self._ledger.read(pools.get, known_as)).spec
+        return await AsyncPool.get(known_as), share_of(self._tenant.fleet.policy, asdict(spec))
 
     async def list(self, query: Query) -> Page[PoolInfo]:
         def keep(pool: PoolInfo) -> bool:

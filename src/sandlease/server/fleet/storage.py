@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import anyio
@@ -17,14 +17,15 @@ from sandlease.errors import (
     InvalidArgument,
     SandboxNotFound,
     SnapshotNotFound,
+    Unsupported,
 )
 from sandlease.ledger import sandboxes, storage
 from sandlease.ledger.storage import describe_drive, describe_snapshot
 from sandlease.model.query import Query
 from sandlease.model.records import DriveInfo, DriveRule, Page, SnapshotInfo
 from sandlease.server.fleet.box import Box
-from sandlease.server.fleet.quota import require_room
-from sandlease.server.fleet.space import FORK_POINT, SOURCE
+from sandlease.server.fleet.quota import require_room, room_for
+from sandlease.server.fleet.space import FORK_POINT, SIZE, SOURCE
 
 if TYPE_CHECKING:
     from sandlease.server.fleet.tenant import Tenant
@@ -39,9 +40,10 @@ class Snapshots:
     async def take(self, box: Box, name: str, labels: Mapping[str, str]) -> SnapshotInfo:
         if FORK_POINT.fullmatch(name):
             raise InvalidArgument(f"the name {name!r} would be taken for an id: choose another")
-        await require_room(self._tenant, "snapshot")
+        known_as, labels = self._space.name(name), self._space.labels(labels)
         with self._space.plain_names():
-            taken = await box.snapshot(self._space.name(name), labels=self._space.labels(labels))
+            async with self._room_for(box) as size:
+                taken = await box.snapshot(known_as, labels=labels | size)
         return self._space.shown(taken)
 
     async def take_fork_point(self, box: Box, ttl: float) -> SnapshotInfo:
@@ -49,8 +51,9 @@ class Snapshots:
 
         This process holds its lease until then, so the server's death doesn't leak it.
         """
-        await require_room(self._tenant, "snapshot")
-        row = await snapshots.save(box.connection, None, self._space.mark | {SOURCE: box.id})
+        async with self._room_for(box) as size:
+            labels = self._space.mark | size | {SOURCE: box.id}
+            row = await snapshots.save(box.connection, None, labels)
 
         async def let_go() -> None:
             await anyio.sleep(ttl)
@@ -92,6 +95,16 @@ class Snapshots:
         finally:
             with anyio.CancelScope(shield=True):
                 await anyio.Path(path).unlink(missing_ok=True)
+
+    @contextlib.asynccontextmanager
+    async def _room_for(self, box: Box) -> AsyncIterator[dict[str, str]]:
+        """A snapshot counts for what its sandbox has written. Yield the label that says so."""
+        await require_room(self._tenant, "snapshot")
+        size = 0
+        with contextlib.suppress(Unsupported):
+            size = (await box.metrics()).disk_bytes or 0
+        async with room_for(self._tenant, {"disk": size}, secrets.token_hex()):
+            yield {SIZE: str(size)}
 
     async def _find(self, name: str) -> SnapshotInfo:
         with contextlib.suppress(SnapshotNotFound):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import hashlib
+import hmac
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -25,14 +26,17 @@ from sandlease.ledger import sandboxes
 from sandlease.model.attachments import parse_drives
 from sandlease.model.image import Image
 from sandlease.model.network import parse_network
+from sandlease.model.options import parse_spec
 from sandlease.model.query import Query
 from sandlease.model.records import Page, SandboxInfo, Status
 from sandlease.server.fleet.box import Box
 from sandlease.server.fleet.creations import Creation
+from sandlease.server.fleet.limits import with_limits
 from sandlease.server.fleet.pools import Pools
-from sandlease.server.fleet.quota import room_for
-from sandlease.server.fleet.space import LEASED, OWNER, REQUEST, SANDBOX_ID, Space
+from sandlease.server.fleet.quota import room_for, share_of
+from sandlease.server.fleet.space import BODY, LEASED, OWNER, REQUEST, SANDBOX_ID, Space
 from sandlease.server.fleet.storage import Drives, Snapshots
+from sandlease.server.policy import LIMITS
 from sandlease.server.tokens import Token
 from sandlease.wire import answers
 from sandlease.wire.requests import NewClaim, NewSandbox, Options
@@ -46,7 +50,7 @@ _CENSUS = (
     "SELECT value, status, count(*) FROM sandboxes LEFT JOIN labels ON subject = id AND key = ? "
     "WHERE status <> 'deleted' GROUP BY value, status"
 )
-_KEY_REUSED = "this idempotency key was used for another sandbox"
+_KEY_REUSED = "this idempotency key was used for a different request: send a new key"
 
 
 class Tenant:
@@ -76,31 +80,34 @@ class Tenant:
             yield piece
 
     async def create(self, wanted: NewSandbox, key: str | None = None) -> Box:
-        """A second call with the same `key` gets the first one's sandbox."""
+        """A second call with the same `key` gets the first one's sandbox, if it asks the same."""
 
         async def make(name: str | None, marks: dict[str, str]) -> AsyncSandbox:
             options = await self.admit(wanted)
             options["labels"] |= marks
             ttl, idle = self.fleet.policy.ttl(wanted.ttl), wanted.idle_timeout
-            return await AsyncSandbox.create(
-                name=name, persistent=True, ttl=ttl, idle_timeout=idle, **options
-            )
+            async with room_for(self, share_of(self.fleet.policy, options), marks[REQUEST]):
+                return await AsyncSandbox.create(
+                    name=name, persistent=True, ttl=ttl, idle_timeout=idle, **options
+                )
 
-        return await self._once(wanted.name, key, make)
+        return await self._once(wanted.name, key, structs.asdict(wanted), make)
 
     async def claim(self, pool: str, wanted: NewClaim, key: str | None = None) -> Box:
         async def make(name: str | None, marks: dict[str, str]) -> AsyncSandbox:
-            return await (await self.pools.claimable(pool)).acquire(
-                timeout=wanted.timeout,
-                name=name,
-                env=wanted.env,
-                labels=self.space.labels(wanted.labels) | marks,
-                persistent=True,
-                ttl=self.fleet.policy.ttl(wanted.ttl),
-                idle_timeout=wanted.idle_timeout,
-            )
+            source, share = await self.pools.claimable(pool)
+            async with room_for(self, share, marks[REQUEST]):
+                return await source.acquire(
+                    timeout=wanted.timeout,
+                    name=name,
+                    env=wanted.env,
+                    labels=self.space.labels(wanted.labels) | marks,
+                    persistent=True,
+                    ttl=self.fleet.policy.ttl(wanted.ttl),
+                    idle_timeout=wanted.idle_timeout,
+                )
 
-        return await self._once(wanted.name, key, make)
+        return await self._once(wanted.name, key, {"pool": pool} | structs.asdict(wanted), make)
 
     async def connect(self, name_or_id: str) -> Box:
         """By id this costs nothing after the first time. Its calls notice an end by themselves."""
@@ -180,9 +187,7 @@ class Tenant:
         policy.require_network(parse_network(wanted.network))
         options["labels"] = space.labels(wanted.labels)
         if wanted.image is not None:
-            policy.require_image(wanted.image)
-            # Never as text, which could be taken for a path on this machine.
-            options["image"] = Image.from_registry(wanted.image)
+            options["image"] = await self.fleet.images.admit(wanted.image)
         if wanted.snapshot is not None:
             options["snapshot"] = space.snapshot_name(wanted.snapshot)
             options["env"] = await self.snapshots.inherited_env(wanted.snapshot) | wanted.env
@@ -190,7 +195,9 @@ class Tenant:
         for mount in parse_drives(wanted.drives):
             await self.drives.get(mount.drive)
             options["drives"].append(structs.replace(mount, drive=space.name(mount.drive)))
-        return options
+        asked = parse_spec({kind: options[kind] for kind in LIMITS})
+        options |= {kind: getattr(asked, kind) for kind in LIMITS}
+        return await with_limits(options, policy, self.token)
 
     def _oversees(self, labels: Mapping[str, str]) -> bool:
         return self.token.admin or self.space.owns(labels)
@@ -211,13 +218,17 @@ class Tenant:
         self,
         name: str | None,
         key: str | None,
+        wanted: Mapping[str, object],
         make: Callable[[str | None, dict[str, str]], Awaitable[AsyncSandbox]],
     ) -> Box:
         fleet, owner = self.fleet, self.token.name
         known_as = None if name is None else self.space.name(name)
         asked = f"{owner} {key or secrets.token_hex()!a}"
         request = hashlib.sha256(asked.encode()).hexdigest()[:32]
-        marks = {LEASED: owner, REQUEST: request}
+        # Keyed, since the variables in it may be secrets.
+        text = msgspec.json.encode(wanted, order="sorted")
+        body = hmac.digest(fleet.tokens.signing_key(), text, "sha256").hex()[:32]
+        marks = {LEASED: owner, REQUEST: request, BODY: body}
 
         async def find_or_make() -> Box:
             if key:
@@ -225,16 +236,15 @@ class Tenant:
                 for earlier in (await fleet.core.ledger.read(sandboxes.page, query)).items:
                     # One that never came to run, perhaps since the server died, may be tried anew.
                     if earlier.end_reason not in ("create_failed", "owner_died"):
-                        if earlier.name != known_as:
+                        if earlier.labels.get(BODY) != body:
                             raise NameTaken(_KEY_REUSED)
                         return await self.connect(earlier.id)
             with self.space.plain_names():
-                async with room_for(self, 1, request):
-                    return Box.of(await make(known_as, marks), fleet.policy)
+                return Box.of(await make(known_as, marks), fleet.policy)
 
         creation = next((c for c in fleet.creations if c.request == request), None)
         if creation is None:
-            fleet.begin(creation := Creation(owner, name, request), find_or_make)
-        elif creation.name != name:
+            fleet.begin(creation := Creation(owner, name, request, body), find_or_make)
+        elif creation.body != body:
             raise NameTaken(_KEY_REUSED)
         return await creation.result()

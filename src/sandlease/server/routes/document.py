@@ -16,7 +16,7 @@ _BINARY = {"type": "string", "format": "binary"}
 _IDEMPOTENCY_KEY = {
     "name": "Idempotency-Key",
     "in": "header",
-    "description": "A repeat with the same key gets the first request's sandbox.",
+    "description": "The same key and body get the first request's sandbox. Another is refused.",
     "schema": {"type": "string"},
 }
 

@@ -20,7 +20,7 @@ _STATUSES: dict[type[Exception] | tuple[type[Exception], ...], int] = {
     (errors.NotFound, FileNotFoundError): 404,
     errors.SandboxGone: 410,
     (errors.Unsupported, errors.CommandError): 422,
-    (errors.QuotaExceeded, errors.Throttled): 429,
+    (errors.QuotaExceeded, errors.Throttled, errors.LimitReached): 429,
     (errors.ProviderUnavailable, errors.WardenUnavailable, errors.CleanupFailed): 503,
     (errors.LedgerError, errors.InvalidSettings): 503,
 }
@@ -33,7 +33,8 @@ def explain(error: Exception) -> tuple[int, Problem]:
         incident = secrets.token_hex(4)
         log.error("incident %s", incident, exc_info=error)
         message = f"the server failed: its log has the details under incident {incident}"
-        return 500, problem_of(errors.ProviderUnavailable(message))
+        # Not retryable, since nobody knows how far the request got.
+        return 500, Problem(code=errors.ProviderUnavailable.code, message=message)
     if isinstance(error, errors.NoProviderAvailable):
         return 503 if error.retryable else 422, problem_of(error)
     fitting = (status for kinds, status in _STATUSES.items() if isinstance(error, kinds))

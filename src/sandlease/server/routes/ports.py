@@ -32,7 +32,7 @@ class _Tunnel:
 _tunnels = Streaming[_Tunnel]("connection")
 
 
-@routes.on("POST", "/ports/{port}/connections", streams=((codec.EVENTS, Event),))
+@routes.on("POST", "/ports/{port}/connections", streams=((codec.EVENTS, Event),), may_stall=True)
 async def open_connection(call: Call, sandbox: str, port: Port) -> Stream:
     """Streams `started`, then what the guest sends, then `ended`. Hanging up closes it."""
     box = await call.tenant.connect(sandbox)
@@ -54,7 +54,7 @@ async def open_connection(call: Call, sandbox: str, port: Port) -> Stream:
     return Stream(call, codec.EVENTS, produce)
 
 
-@routes.on("PUT", "/connections/{connection}", takes_bytes=True)
+@routes.on("PUT", "/connections/{connection}", takes_bytes=True, may_stall=True)
 async def feed_connection(call: Call, sandbox: str, connection: str) -> None:
     """The body goes to the guest as it comes, and its end is the guest's end-of-file."""
     tunnel = await _tunnels.find(call, sandbox, connection)

@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass, field
 
 import anyio
+from msgspec import structs
 
 from sandlease.contract import Output, Process, Terminal
 from sandlease.core.guest import commands
@@ -65,7 +66,7 @@ async def run_command(call: Call, sandbox: str, body: NewRun) -> Stream:
     return Stream(call, codec.JSON, produce)
 
 
-@routes.on("POST", "/processes", streams=((codec.EVENTS, Event),))
+@routes.on("POST", "/processes", streams=((codec.EVENTS, Event),), may_stall=True)
 async def start_process(call: Call, sandbox: str, body: NewProcess) -> Stream:
     """Streams `started`, `data` and `exited`, one event a line. Hanging up leaves it running."""
     box = await call.tenant.connect(sandbox)
@@ -74,6 +75,7 @@ async def start_process(call: Call, sandbox: str, body: NewProcess) -> Stream:
     command = commands.build_command(
         connection, body.command, body.env, body.cwd, body.user, body.stdin, terminal
     )
+    command = structs.replace(command, timeout=body.timeout)
 
     async def produce(stream: Stream) -> None:
         async def pass_on(output: Output) -> None:
@@ -82,18 +84,25 @@ async def start_process(call: Call, sandbox: str, body: NewProcess) -> Stream:
         async with contextlib.AsyncExitStack() as stack:
             process = await commands.start(stack, connection, command)
             running = _Running(box, process, command.stdin)
-            await stream.emit(Started(stack.enter_context(_running.add(box, running))))
-            ending, timed_out = await commands.follow(connection, process, pass_on, body.timeout)
+            try:
+                await stream.emit(Started(stack.enter_context(_running.add(box, running))))
+                ending, timed_out = await commands.follow(
+                    connection, process, pass_on, body.timeout
+                )
+            except BaseException as error:
+                if body.timeout:  # which it must not outlive
+                    await commands.abandon(process, error)
+                raise
             # The command ends before a kill has reached its last descendant.
             async with running.killing:
                 latest = {error.code: error for error in box.errors}
                 errors = [latest[fault.code] for fault in ending.faults if fault.code in latest]
-            await stream.emit(Exited(ending.code, timed_out, errors), last=True)
+            await stream.emit(Exited(ending.code, timed_out, ending.truncated, errors), last=True)
 
     return Stream(call, codec.EVENTS, produce, linger=_LINGER + (body.timeout or 0))
 
 
-@routes.on("POST", "/processes/{process}/stdin", takes_bytes=True)
+@routes.on("POST", "/processes/{process}/stdin", takes_bytes=True, may_stall=True)
 async def write_to_stdin(call: Call, sandbox: str, process: str) -> None:
     running = await _running.find(call, sandbox, process)
     if not running.has_stdin:

@@ -19,6 +19,7 @@ from starlette.responses import Response
 from sandlease.errors import InvalidArgument
 from sandlease.model.query import MAX_PAGE_SIZE, Query, parse_query
 from sandlease.server.bodies import limited, read_whole
+from sandlease.server.connections import may_stall
 from sandlease.server.fleet import Tenant
 from sandlease.wire import codec
 from sandlease.wire.requests import Body
@@ -49,7 +50,12 @@ class Paging(Body, frozen=True, kw_only=True):
     cursor: Annotated[str, Meta(description="The next_cursor of the page before")] = ""
 
     def as_query(self, statuses: Iterable[str] = ()) -> Query:
-        labels = {key: value for key, _, value in (each.partition("=") for each in self.label)}
+        labels: dict[str, str] = {}
+        for key, has_value, value in (each.partition("=") for each in self.label):
+            if not has_value:
+                raise InvalidArgument(f"a label filter is KEY=VALUE, not {key!r:.80}")
+            if labels.setdefault(key, value) != value:
+                raise InvalidArgument(f"the label {key!r:.80} can't have two values: give one")
         query = parse_query(labels, self.page_size, self.cursor or None)
         return structs.replace(query, statuses=tuple(dict.fromkeys(statuses)))
 
@@ -67,6 +73,8 @@ class Route:
     streams: tuple[tuple[str, Any], ...] = ()
     """The media types of a streamed answer, each with the type of its content."""
     idempotent: bool = False
+    may_stall: bool = False
+    """It carries a command's or a port's stream."""
 
     @cached_property
     def types(self) -> dict[str, Any]:
@@ -81,6 +89,8 @@ class Route:
         return inspect.getdoc(self.handler) or ""
 
     async def answer(self, call: Call) -> Response:
+        if self.may_stall:
+            may_stall(call.request)
         answer = await self.handler(call, **await self._arguments(call.request))
         if answer is None:
             return Response(status_code=204)

@@ -10,6 +10,8 @@ from starlette.responses import Response
 from sandlease.api.listing import AsyncListing
 from sandlease.model.query import Query
 from sandlease.model.spec import Isolation
+from sandlease.server.fleet.limits import describe_limits
+from sandlease.server.fleet.quota import allowances
 from sandlease.server.routes.routing import Call, Routes
 from sandlease.wire.answers import Server
 
@@ -44,6 +46,8 @@ async def describe_server(call: Call) -> Server:
         isolation=max((each.isolation for each in providers), key=get_args(Isolation).index),
         network=fleet.policy.network,
         max_sandboxes=token.max_sandboxes,
+        quota=await allowances(call.tenant),
+        default_limits=await describe_limits(fleet.chain, fleet.policy, token),
         max_ttl=fleet.policy.max_ttl,
         counts=await call.tenant.census(),
     )

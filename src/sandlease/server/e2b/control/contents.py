@@ -14,12 +14,11 @@ from starlette.responses import Response
 
 from sandlease.errors import InvalidArgument, SandboxGone, SandboxNotFound, Unsupported
 from sandlease.model.records import FileInfo
-from sandlease.model.spec import DriveMount
 from sandlease.server.e2b import labels, transfers
 from sandlease.server.e2b.envd.entries import as_text, walk
 from sandlease.server.e2b.exchange import Call, Message, Routes
 from sandlease.server.fleet import Box, Tenant
-from sandlease.wire.requests import NewSandbox
+from sandlease.wire.requests import NewMount, NewSandbox
 
 Id = Annotated[int, Meta(ge=0, lt=1 << 32)]
 
@@ -123,7 +122,7 @@ async def _porter(tenant: Tenant, volume: str) -> Box:
         wanted = NewSandbox(
             name=name,
             labels={labels.VOLUME: volume},
-            drives=[DriveMount(volume, _MOUNT)],
+            drives=[NewMount(volume, _MOUNT)],
             ttl=None,
             idle_timeout=_PORTER_IDLE_TIMEOUT,
         )

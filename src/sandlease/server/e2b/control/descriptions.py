@@ -65,7 +65,7 @@ def summary(tenant: Tenant, record: Record) -> dict[str, object]:
         "pausedRetentionSeconds": retention_of(info),
         "cpuCount": cpus_of(spec),
         "memoryMB": memory_of(spec) >> 20,
-        "diskSizeMB": 0,
+        "diskSizeMB": (spec.disk or 0) >> 20,
         "volumeMounts": [
             {"name": tenant.space.plain(each.drive), "path": each.target} for each in spec.drives
         ],

@@ -38,7 +38,7 @@ class Filters(Paging, frozen=True):
         return (
             labels.VOLUME not in info.labels
             and self.template in (None, template_of(info))
-            and (self.started_after is None or info.created_at > self.started_after)
+            and (self.started_after is None or info.created_at >= self.started_after)
         )
 
 

@@ -52,7 +52,7 @@ async def get_metrics(call: Call, sandbox: str) -> object:
             "memTotal": memory_of(spec),
             "memCache": 0,
             "diskUsed": sample.used.disk_bytes or 0,
-            "diskTotal": disk.total,
+            "diskTotal": spec.disk or disk.total,
         }
         for sample in samples
         if span.start <= int(sample.time) <= span.end

@@ -4,15 +4,15 @@ import contextlib
 import re
 from typing import Annotated, Any
 
-from msgspec import Meta, field, structs
+from msgspec import Meta, Raw, field, structs
 
 from sandlease.errors import InvalidArgument, SnapshotNotFound, Unsupported
-from sandlease.model.spec import DriveMount, Network
+from sandlease.model.spec import Network
 from sandlease.server.e2b import labels
 from sandlease.server.e2b.envd.guest import BASE_HOME, BASE_USER
-from sandlease.server.e2b.exchange import Message
+from sandlease.server.e2b.exchange import Message, decode
 from sandlease.server.fleet import Tenant
-from sandlease.wire.requests import NewSandbox
+from sandlease.wire.requests import NewMount, NewSandbox
 
 Seconds = Annotated[int, Meta(ge=0, le=3_200_000_000)]
 
@@ -33,7 +33,9 @@ _MISSING_TEMPLATES = {
 }
 
 
-class Rules(Message, frozen=True):
+class Rules(Message, frozen=True, forbid_unknown_fields=True):
+    """Here and in a mount, a field that was passed over could leave more open than was asked."""
+
     allow_out: tuple[str, ...] = ()
     deny_out: tuple[str, ...] = ()
     allow_internet_access: bool | None = field(default=None, name="allow_internet_access")
@@ -46,7 +48,7 @@ class Rules(Message, frozen=True):
     rules: Any = None
 
 
-class VolumeMount(Message, frozen=True):
+class VolumeMount(Message, frozen=True, forbid_unknown_fields=True):
     name: str
     path: str
 
@@ -65,6 +67,19 @@ class Create(Message, frozen=True):
     auto_pause: bool | None = None
     mcp: Any = None
     iam: Any = None
+
+
+def parse(body: bytes) -> Create:
+    """E2B mixes two styles of name, and "allowInternetAccess" must not be taken for a new field."""
+
+    def plain(name: str) -> str:
+        return re.sub("[-_]", "", name.lower())
+
+    known = {plain(name): name for name in Create.__struct_encode_fields__}
+    for name in decode(body, dict[str, Raw]):
+        if (meant := known.get(plain(name), name)) != name:
+            raise InvalidArgument(f"the field {name!r:.80} is spelled {meant!r}")
+    return decode(body, Create)
 
 
 async def translate(tenant: Tenant, wanted: Create) -> NewSandbox:
@@ -90,7 +105,7 @@ async def translate(tenant: Tenant, wanted: Create) -> NewSandbox:
         cpus=wanted.cpu_count,
         memory=wanted.memory_mb and wanted.memory_mb << 20,
         network=network_of(tenant, rules),
-        drives=[DriveMount(each.name, each.path) for each in wanted.volume_mounts or ()],
+        drives=[NewMount(each.name, each.path) for each in wanted.volume_mounts or ()],
     )
 
 

@@ -4,15 +4,16 @@ import time
 from typing import Annotated
 
 import anyio
-from msgspec import Meta, field, structs
+from msgspec import Meta, field
 
 from sandlease.errors import InUse, Unsupported
+from sandlease.server.bodies import read_whole
 from sandlease.server.e2b.control import options
 from sandlease.server.e2b.control.descriptions import STATES, details, find, retention_of
 from sandlease.server.e2b.control.options import DEFAULT_TIMEOUT, Seconds, ttl_of
 from sandlease.server.e2b.exchange import Call, Message, Routes
 from sandlease.server.e2b.failures import explain
-from sandlease.wire.requests import NewSandbox
+from sandlease.wire.requests import NewMount, NewSandbox
 
 _TIME_TO_FORK = 60
 
@@ -41,7 +42,7 @@ routes = Routes()
 @routes.on("POST", "/sandboxes", 201)
 @routes.on("POST", "/v2/sandboxes", 201)
 async def create(call: Call) -> object:
-    wanted = await options.translate(call.tenant, await call.body(options.Create))
+    wanted = await options.translate(call.tenant, options.parse(await read_whole(call.request)))
     box = await call.tenant.create(wanted, call.request.headers.get("idempotency-key"))
     return details(call, box.connection.record)
 
@@ -114,10 +115,11 @@ async def fork(call: Call, sandbox: str) -> object:
         labels=tenant.space.shown(source.info).labels,
         cpus=spec.cpus,
         memory=spec.memory,
+        disk=spec.disk,
         pids=spec.pids,
         isolation=spec.isolation,
         network=options.hosts_of(spec.network),
-        drives=[structs.replace(each, drive=plain(each.drive)) for each in spec.drives],
+        drives=[NewMount(plain(d.drive), d.target, d.read_only, d.subpath) for d in spec.drives],
     )
     outcomes: list[object] = []
 

@@ -19,6 +19,7 @@ from starlette.responses import Response
 
 from sandlease.errors import InvalidArgument
 from sandlease.server.bodies import TooLarge, limited
+from sandlease.server.connections import may_stall
 from sandlease.server.e2b.envd.guest import Guest
 from sandlease.server.e2b.exchange import Call, Handler, Streamed, Write, decode, json_response
 from sandlease.server.e2b.failures import Failure, explain
@@ -80,6 +81,7 @@ async def answer(call: Call, box: Box, method: Method) -> Response:
             return json_response(await method.handler(guest, await call.body(method.takes)) or {})
     messages: AsyncIterator[object] = _messages(call, method.takes)
     if method.streams == "in":
+        may_stall(call.request)
         with _deadline(timeout):
             await method.handler(guest, call.tenant.until_revoked(messages))
         return Response(_frame({}) + _frame({}, _LAST), media_type=_STREAM)
@@ -87,6 +89,7 @@ async def answer(call: Call, box: Box, method: Method) -> Response:
     request = await anext(messages, None)
     if request is None:
         raise InvalidArgument("the request holds no message")
+    may_stall(call.request)
     silence = min(
         _number(call.request, "keepalive-ping-interval") or _LONGEST_SILENCE, _LONGEST_SILENCE
     )

@@ -1,0 +1,184 @@
+"""A command's timeout, its output and what may be retried, across the wire."""
+
+import signal
+import socket
+import time
+from http.client import HTTPConnection
+
+import pytest
+
+from sandlease import Pool, ProviderUnavailable, Sandbox, SandboxPaused, SandleaseError
+from sandlease.providers.remote import RemoteProvider
+from sandlease.testing.guest import ECHO_SERVER
+from tests.server.calls import create, events, listed, ok, refused, status
+from tests.support.machine import Program, running, sleeper
+from tests.support.registry import http_server
+from tests.support.server import Server
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture
+def api(server):
+    with server.client() as client:
+        yield client
+
+
+@pytest.fixture
+def box(remote):
+    with Sandbox.ephemeral(provider=remote) as box:
+        yield box
+
+
+def on_the_server(api, box):
+    (found,) = (each for each in listed(api) if box.id.removeprefix("sb-") in (each["name"] or ""))
+    return found["id"]
+
+
+def test_a_timeout_holds_when_the_client_dies(server, box):
+    job = sleeper()
+    source = f"Sandbox.connect({box.id!r}).run({job}, timeout=8)"
+    with Program(source, **server.variables):
+        wait_until(lambda: running(job), "the command's start")
+    wait_until(lambda: not running(job), "the command's end")
+    assert box.run("echo alive").stdout == "alive\n"
+
+
+def test_output_through_tee_is_whole(box):
+    for _ in range(25):
+        result = box.run(["bash", "-c", "exec > >(tee log) 2>&1; seq 3"])
+        assert (result.stdout, result.truncated) == ("1\n2\n3\n", False)
+
+
+def test_output_that_was_still_coming_is_flagged_and_is_no_timeout(box):
+    result = box.run("timeout 10 yes & sleep 0.1", timeout=1.9, max_output=1 << 30)
+    assert (result.exit_code, result.truncated) == (0, True)
+
+
+def test_only_a_command_that_never_reached_the_server_is_retryable(tmp_path):
+    job = sleeper()
+    with Server(tmp_path) as server, Sandbox.ephemeral(provider=server.provider()) as box:
+        process = box.spawn(job, timeout=8)
+        wait_until(lambda: running(job), "the command's start")
+        server.stop(signal.SIGKILL)
+        try:
+            with pytest.raises(ProviderUnavailable) as broken:
+                process.wait()
+            with pytest.raises(ProviderUnavailable) as unsent:
+                box.run("true")
+            wait_until(lambda: not running(job), "the timeout, with the server dead")
+        finally:
+            server.start()
+    assert (broken.value.retryable, unsent.value.retryable) == (False, True)
+
+
+def test_a_proxy_that_asks_for_a_retry_does_not_get_a_command_run_twice(server):
+    lose_the_answer = []
+
+    def pass_on(request):
+        body = request.rfile.read(int(request.headers.get("Content-Length", 0)))
+        upstream = HTTPConnection("127.0.0.1", server.port, timeout=120)
+        upstream.request(request.command, request.path, body, dict(request.headers))
+        answer = upstream.getresponse()
+        content = answer.read()
+        upstream.close()
+        if request.path.endswith("/processes") and lose_the_answer and lose_the_answer.pop():
+            return 503, {"Retry-After": 1}, b"try again"
+        return answer.status, {}, content
+
+    with http_server(pass_on) as proxy:
+        provider = RemoteProvider(url=f"http://{proxy}", token=server.token)
+        with Sandbox.ephemeral(provider=provider) as box:
+            lose_the_answer.append(True)
+            with pytest.raises(ProviderUnavailable) as lost:
+                box.run("echo ran >>log")
+            assert (box.files.read_text("log"), lost.value.retryable) == ("ran\n", False)
+
+
+def test_a_command_with_no_room_to_start_keeps_its_error(server, api, remote):
+    with Sandbox.ephemeral(provider=remote, pids=8) as box:
+        with pytest.raises(SandleaseError) as full:  # noqa: PT012
+            for _ in range(16):
+                box.spawn(sleeper())
+        assert (full.value.code, full.value.retryable) == ("LIMIT_REACHED", True)
+        path = f"/v1/sandboxes/{on_the_server(api, box)}/commands"
+        assert "LIMIT_REACHED" in [error.code for error in Sandbox.get(box.id).errors]
+        assert refused(api.post(path, json={"command": "true"})) == (429, "LIMIT_REACHED")
+
+
+def test_a_pool_on_the_server_keeps_its_setup_timeout(remote):
+    setup = "echo so far; sleep 600"
+    pool = Pool.apply("slow", provider=remote, size=1, setup=setup, setup_timeout=2)
+    try:
+        error = wait_until(lambda: Pool.get("slow", provider=remote).info.error, "a failure")
+    finally:
+        pool.delete(force=True)
+    assert "setup_timeout" in error
+
+
+def test_a_pause_and_a_resume_over_http_reach_the_client(api, box):
+    path = f"/v1/sandboxes/{on_the_server(api, box)}"
+    box.pause()
+    ok(api.post(f"{path}/resume"))
+    assert (box.run("echo awake").stdout, box.status) == ("awake\n", "running")
+
+    box.pause()
+    ok(api.post(f"{path}/resume"))
+    box.refresh()
+    assert Sandbox.get(box.id).status == "running"
+
+    ok(api.post(f"{path}/pause"))
+    with pytest.raises(SandboxPaused):
+        box.run("true")
+    box.refresh()
+    assert box.status == "paused"
+    box.resume()
+    assert box.run("echo awake").stdout == "awake\n"
+
+
+IDLE = 5
+
+
+def keep_busy(use):
+    until = time.monotonic() + 2 * IDLE
+    while time.monotonic() < until:
+        use()
+        time.sleep(0.2)
+
+
+def test_traffic_on_a_forward_keeps_a_sandbox_from_idling(remote):
+    with Sandbox.ephemeral(provider=remote, idle_timeout=IDLE) as box:
+        box.run(["sh", "-c", 'sh -c "$0" >/dev/null 2>&1 &', ECHO_SERVER], env={"PORT": "8000"})
+        box.wait_for_port(8000)
+        with socket.create_connection(("127.0.0.1", box.forward(8000).port), 60) as client:
+
+            def echo():
+                client.sendall(b"x")
+                assert client.recv(1) == b"x"
+
+            keep_busy(echo)
+        wait_until(lambda: Sandbox.get(box.id).end_reason == "idle", "the idle timeout")
+
+
+@pytest.mark.parametrize("way", ["connection", "preview"])
+def test_traffic_through_the_server_keeps_a_sandbox_from_idling(server, api, way):
+    # One answer, which drips for longer than the timeout.
+    script = (
+        "import socket, time; c = socket.create_server(('127.0.0.1', 8000)); print(flush=True); "
+        "c = c.accept()[0]; c.send(b'HTTP/1.0 200 OK\\r\\n\\r\\n'); "
+        f"[(c.send(b'x'), time.sleep(0.2)) for _ in range({10 * IDLE})]; "
+        "c.shutdown(socket.SHUT_WR); time.sleep(60)"
+    )
+    setup = 'python3 -c "$S" >ready 2>&1 & until [ -s ready ]; do sleep 0.05; done'
+    sandbox = create(api, idle_timeout=IDLE, env={"S": script}, setup=setup)
+    if way == "preview":
+        headers = {"E2b-Sandbox-Id": sandbox, "E2b-Sandbox-Port": "8000", "X-API-Key": server.token}
+        received = api.get("/", headers=headers).content
+    else:
+        received = b""
+        with api.stream("POST", f"/v1/sandboxes/{sandbox}/ports/8000/connections") as response:
+            for event in events(response):
+                received += event.get("data", b"")
+                if event["type"] == "ended":
+                    break
+    assert received.count(b"x") == 10 * IDLE
+    wait_until(lambda: status(api, sandbox) == "deleted", "the idle timeout")
