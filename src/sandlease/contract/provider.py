@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any, ClassVar, Literal, dataclass_transform
 
 import anyio
 from anyio.abc import ByteStream
@@ -169,6 +169,13 @@ class Provider(_Settings, ABC):
         The core calls it before it acknowledges one as lasting.
         """
         return
+
+    async def leftovers(self) -> list[tuple[Literal["sandbox", "snapshot", "drive"], Ref]]:
+        """All that it keeps in the state home, for every ledger, so that none is lost with one.
+
+        What it doesn't keep by ledger has "" for that. Half-made snapshots are left out.
+        """
+        return []
 
     async def diagnose(self) -> list[Check]:
         """Try each prerequisite for real, for `sandlease doctor`."""
