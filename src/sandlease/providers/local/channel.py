@@ -46,7 +46,7 @@ class Channel:
     def _connect(self, folder: str) -> bool:
         opened = os.open(folder, os.O_PATH)
         try:
-            self._socket.connect(layout.control_address(opened))
+            self._socket.connect(layout.address(opened, layout.OUR_CONTROL))
         except BlockingIOError:
             return False
         finally:
@@ -54,7 +54,7 @@ class Channel:
         return True
 
     async def send(self, message: Message, fds: Sequence[int] = ()) -> bool:
-        return await self.send_bytes(wire.encode(message), fds)
+        return await self.send_bytes(wire.encode({**message, "protocol": wire.PROTOCOL}), fds)
 
     async def send_bytes(self, data: bytes, fds: Sequence[int] = ()) -> bool:
         """False if the peer has stopped reading. What it last said can still be received."""

@@ -12,9 +12,7 @@ from sandlease.contract import Check, Command, Exit, Provider, Ref, Request, Spe
 from sandlease.errors import SandleaseError, Unsupported
 from sandlease.providers.local.forkserver import ForkServer
 from sandlease.providers.local.obstacles import Obstacle
-
-# No real ledger has this id. What a killed doctor leaves under it, the next one removes.
-_LEDGER = "doctor"
+from sandlease.providers.local.plans import TRIALS
 
 
 async def diagnose(provider: Provider, server: ForkServer) -> list[Check]:
@@ -34,7 +32,7 @@ async def diagnose(provider: Provider, server: ForkServer) -> list[Check]:
 
     if not (
         await passes("namespaces", server.start(), "mounted /proc and raised loopback in new ones")
-        and await passes("seccomp", provider.check(Spec()), "the filter is compiled")
+        and await passes("seccomp", provider.prepare(None), "the filter is compiled")
         and await passes("sandbox", _try(provider, Spec()), "ran Python on an overlay")
     ):
         return checks
@@ -47,7 +45,7 @@ async def diagnose(provider: Provider, server: ForkServer) -> list[Check]:
         if not await passes(name, _try(provider, spec), detail):
             checks[-1] = structs.replace(checks[-1], optional=True)
 
-    for ref in await provider.find(_LEDGER):
+    for ref in await provider.find(TRIALS):
         with contextlib.suppress(SandleaseError):
             if (state := await provider.inspect(ref)) and state.phase in ("dead", "stopped"):
                 await provider.destroy(ref)
@@ -55,7 +53,7 @@ async def diagnose(provider: Provider, server: ForkServer) -> list[Check]:
 
 
 async def _try(provider: Provider, spec: Spec) -> None:
-    ref = Ref(f"doctor-{secrets.token_hex(8)}", _LEDGER)
+    ref = Ref(f"doctor-{secrets.token_hex(8)}", TRIALS)
     try:
         created = await provider.create(Request(ref=ref, spec=spec, owner_pid=os.getpid()))
         command = Command(argv=("python3", "-I", "-c", ""), cwd=created.workdir, user=spec.user)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from pathlib import Path, PurePosixPath
 
@@ -9,12 +10,17 @@ from sandlease.contract import Ref, Request
 from sandlease.errors import ProviderUnavailable, Unsupported
 from sandlease.images import StoredImage
 from sandlease.network import guest_environment
-from sandlease.providers.local import seccomp
+from sandlease.providers.local import pythons, seccomp
 from sandlease.providers.local.channel import Message
+from sandlease.providers.local.runtime import layout
+from sandlease.providers.local.runtime.wire import Refusal
 from sandlease.providers.local.skeleton import Skeleton
 
 DEFAULT_WORKDIR = "/workspace"
+TRIALS = "doctor"
+"""No real ledger has this id. What a killed trial leaves under it, the next doctor removes."""
 _RESERVED = {("dev",), ("proc",), ("sys",)}
+_SURE_FILESYSTEMS = {0xEF53: "ext4", 0x58465342: "XFS", 0x9123683E: "Btrfs", 0x1021994: "tmpfs"}
 
 
 class Folders:
@@ -22,11 +28,13 @@ class Folders:
 
     def __init__(self, home: Path) -> None:
         self.top = str(home / "local")
+        self.sandboxes = f"{self.top}/sandboxes"
         self.snapshots = f"{self.top}/snapshots"
+        self.drives = f"{self.top}/drives"
         self.spares = f"{self.top}/spares"
 
     def ledger(self, ledger: str) -> str:
-        return f"{self.top}/sandboxes/{ledger}"
+        return f"{self.sandboxes}/{ledger}"
 
     def sandbox(self, ref: Ref) -> str:
         return f"{self.ledger(ref.ledger)}/{ref.key}"
@@ -37,7 +45,7 @@ class Folders:
         return f"{self.snapshots}/{key}"
 
     def drive(self, key: str) -> str:
-        return f"{self.top}/drives/{key}"
+        return f"{self.drives}/{key}"
 
     def make_private(self) -> None:
         os.makedirs(os.path.dirname(self.top), 0o700, exist_ok=True)
@@ -50,21 +58,38 @@ class Planner:
 
     def __init__(self, folders: Folders) -> None:
         self._folders = folders
-        cache = Path(folders.top, "cache")
+        self._cache = cache = Path(folders.top, "cache")
         try:
             folders.make_private()
             self._usual_filter, self._no_setuid_filter = seccomp.programs(cache)
         except OSError as error:
             raise ProviderUnavailable(f"{cache} can't be written: {error.strerror}") from None
-        self._skeletons = {tools: Skeleton(with_host_tools=tools) for tools in (False, True)}
-        self._described = {tools: each.describe(cache) for tools, each in self._skeletons.items()}
-        self.host_tools_id: str = os.path.basename(self._described[True]["path"])
+        self._python = pythons.Python.running()
+        self._for_images, self._with_tools = Skeleton(cache), Skeleton(cache, [self._python])
+        self.host_tools_id: str = os.path.basename(self._with_tools.description["path"])
         """Changes with the Python in use and with the system's release."""
+        self.can_overlay = _filesystem_of(folders.top) in _SURE_FILESYSTEMS
+        """False where only trying will tell."""
 
-    def plan(self, request: Request, image: StoredImage | None, layers: list[Path]) -> Message:
+    def tools_for(self, folder: str) -> Skeleton | None:
+        """For the files of a sandbox or a snapshot with no image, unless ours do. This blocks."""
+        try:
+            record = layout.read(folder)
+        except Refusal as refusal:
+            raise Unsupported(str(refusal)) from None
+        needed = pythons.for_files(record or {}, self._python, self._cache)
+        return None if needed == (self._python,) else Skeleton(self._cache, needed)
+
+    def plan(
+        self,
+        request: Request,
+        image: StoredImage | None,
+        layers: list[Path],
+        tools: Skeleton | None = None,
+    ) -> Message:
         """It doesn't name the sandbox, so equal plans make sandboxes that are alike."""
         spec = request.spec
-        skeleton = self._skeletons[image is None]
+        skeleton = self._for_images if image else tools or self._with_tools
         chosen = [_mount("shared", m.source, m.target, m.read_only) for m in spec.mounts]
         for each in spec.drives:
             source = self._folders.drive(request.drives[each.drive].key)
@@ -80,7 +105,7 @@ class Planner:
             "spares": self._folders.spares,
             "snapshots": self._folders.snapshots,
             "snapshot": request.snapshot and self._folders.snapshot(request.snapshot.key),
-            "skeleton": self._described[image is None],
+            "skeleton": skeleton.description,
             "image_layers": list(map(str, layers)),
             "mounts": mounts,
             "memory": spec.memory,
@@ -95,12 +120,20 @@ class Planner:
                 "network_env": guest_environment(spec.network),
                 "memory": spec.memory,
                 "disk": spec.disk,
+                "lasting": request.lasting,
                 "writable": [mount["target"] for mount in mounts if not mount["read_only"]],
                 "restarts": spec.restart != "never",
                 "shares_host_folder": writes_to_host,
                 "seccomp": [self._usual_filter, *[self._no_setuid_filter] * writes_to_host],
             },
         }
+
+
+def _filesystem_of(path: str) -> int:
+    """Its type's number, which `os.statvfs` leaves out."""
+    status = (ctypes.c_ulong * 32)()
+    ctypes.CDLL(None).statfs(os.fsencode(path), status)
+    return int(status[0])
 
 
 def _mount(kind: str, source: str, target: str, read_only: bool, subpath: str = "") -> Message:

@@ -8,8 +8,9 @@ import os
 from collections.abc import AsyncGenerator, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 
+import anyio
 from anyio import to_thread
 from anyio.abc import ByteStream
 
@@ -29,6 +30,7 @@ from sandlease.contract import (
     State,
 )
 from sandlease.errors import ProviderUnavailable, SandleaseError, SnapshotNotFound, Unsupported
+from sandlease.host.files import flush_filesystem
 from sandlease.images import IdMap, ImageStore, StoredImage
 from sandlease.model.image import Image
 from sandlease.model.records import Metrics, NetworkRefusal
@@ -40,7 +42,7 @@ from sandlease.providers.local.files import LocalFiles
 from sandlease.providers.local.forkserver import ForkServer
 from sandlease.providers.local.network import attach_proxy, change_network, dial
 from sandlease.providers.local.obstacles import require_linux
-from sandlease.providers.local.plans import Folders, Planner
+from sandlease.providers.local.plans import TRIALS, Folders, Planner
 from sandlease.providers.local.runtime import layout, linux
 from sandlease.providers.local.runtime.server import cgroups, jobs
 from sandlease.providers.local.runtime.wire import Refusal
@@ -77,7 +79,10 @@ class LocalProvider(Provider):
         return self._planner, await self._server.start()
 
     async def check(self, spec: Spec) -> None:
-        await self._ready()
+        planner, _ = await self._ready()
+        if not planner.can_overlay:
+            await self._try_the_home()
+            planner.can_overlay = True
         if spec.network != "none":
             check_upstream()
         if spec.memory or spec.cpus:
@@ -88,6 +93,19 @@ class LocalProvider(Provider):
                 raise Unsupported(str(refusal)) from None
         if spec.image:
             await self._images.check(spec.image)
+
+    async def _try_the_home(self) -> None:
+        ref = Ref(f"trial-{os.urandom(8).hex()}", TRIALS)
+        try:
+            await self.create(Request(ref=ref, spec=Spec(), owner_pid=os.getpid()))
+        except ProviderUnavailable as error:
+            raise ProviderUnavailable(
+                f"no sandbox can be made in {self.home} ({error}). If its filesystem is why, set "
+                "SANDLEASE_HOME to a folder on ext4, XFS, Btrfs or tmpfs"
+            ) from None
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self.destroy(ref)
 
     async def prepare(self, image: Image | None) -> str | None:
         planner, ids = await self._ready()
@@ -114,15 +132,22 @@ class LocalProvider(Provider):
         stored = await to_thread.run_sync(self._images.pinned, pin)
         return stored, await self._images.unpack(stored, ids)
 
+    async def _plan_on(self, folder: str, request: Request) -> tuple[StoredImage | None, Message]:
+        """For a sandbox on the files of a snapshot, or on its own."""
+        planner, ids = await self._ready()
+        image, layers = await self._pinned(folder, ids)
+        tools = None if image else await to_thread.run_sync(planner.tools_for, folder)
+        return image, planner.plan(request, image, layers, tools)
+
     async def create(self, request: Request) -> Created:
         planner, ids = await self._ready()
-        image: StoredImage | None = None
-        layers: list[Path] = []
         if request.snapshot:
-            image, layers = await self._pinned(self._folders.snapshot(request.snapshot.key), ids)
+            image, plan = await self._plan_on(self._folders.snapshot(request.snapshot.key), request)
         elif request.spec.image:
             image, layers = await self._unpacked(request.spec.image, ids)
-        plan = planner.plan(request, image, layers)
+            plan = planner.plan(request, image, layers)
+        else:
+            image, plan = None, planner.plan(request, None, [])
         await self._boot(plan, request, again=False)
         if image:
             pin = Path(self._folders.sandbox(request.ref), layout.IMAGE)
@@ -133,11 +158,10 @@ class LocalProvider(Provider):
         return Created(workdir=plan["guest"]["workdir"], command=image.command if image else ())
 
     async def restart(self, request: Request) -> None:
-        planner, ids = await self._ready()
         folder = self._folders.sandbox(request.ref)
-        image, layers = await self._pinned(folder, ids)
+        _, plan = await self._plan_on(folder, request)
         await self._proxies.stop(Path(folder))
-        await self._boot(planner.plan(request, image, layers), request, again=True)
+        await self._boot(plan, request, again=True)
 
     async def _boot(self, plan: Message, request: Request, again: bool) -> None:
         folder = self._folders.sandbox(request.ref)
@@ -158,6 +182,29 @@ class LocalProvider(Provider):
             return []
         return [Ref(key, ledger) for key in keys]
 
+    async def leftovers(self) -> list[tuple[Literal["sandbox", "snapshot", "drive"], Ref]]:
+        def look() -> Iterator[tuple[Literal["sandbox", "snapshot", "drive"], Ref]]:
+            name = os.path.basename
+            for ledger in jobs.children(self._folders.sandboxes):
+                for path in jobs.children(ledger) if name(ledger) != TRIALS else ():
+                    yield "sandbox", Ref(name(path), name(ledger))
+            for path in jobs.children(self._folders.snapshots):
+                if os.path.exists(f"{path}/{layout.RECORD}"):
+                    yield "snapshot", Ref(name(path), "")
+            for path in jobs.children(self._folders.drives):
+                yield "drive", Ref(name(path), "")
+
+        return await to_thread.run_sync(lambda: list(look()))
+
+    async def sync(self, ref: Ref) -> None:
+        # All of it at once, which takes along the snapshots that it is laid over.
+        try:
+            await to_thread.run_sync(flush_filesystem, Path(self._folders.top))
+        except OSError as error:
+            raise ProviderUnavailable(
+                f"the disk that holds the state home didn't take the files: {error.strerror}"
+            ) from None
+
     async def inspect(self, ref: Ref) -> State | None:
         return await state.inspect(self._folders.sandbox(ref))
 
@@ -175,6 +222,7 @@ class LocalProvider(Provider):
             with contextlib.suppress(SandleaseError):
                 await ask_init(folder, {"op": "exit"})
             raise
+        await state.wait_until_ended(folder)
 
     async def _delete(self, op: str, folder: str) -> None:
         # A running server may have an abandoned request for it, so this one queues behind that.

@@ -45,9 +45,8 @@ _WITHOUT_AN_IMAGE = {
 class Skeleton:
     """An overlay layer, which the fork server builds once, and the host paths to mount on it."""
 
-    def __init__(self, pythons: Sequence[Python] = (), with_host_tools: bool = False) -> None:
+    def __init__(self, cache: Path, pythons: Sequence[Python] = ()) -> None:
         """Pythons come with the host's other tools. The first is the guest's `python3`."""
-        self._pythons = pythons = [Python.running()] if with_host_tools else pythons
         self.binds: list[str] = []
         self.env = {"PATH": SYSTEM_PATH}
         self._entries: dict[str, Message] = {}
@@ -64,8 +63,9 @@ class Skeleton:
                 self._add_python(earlier)
             else:
                 self._stand_in_for(earlier, pythons[0])
+        self.description = self._describe(cache, pythons)
 
-    def describe(self, cache: Path) -> Message:
+    def _describe(self, cache: Path, pythons: Sequence[Python]) -> Message:
         entries = list(self._entries.values())
         text = json.dumps([os.geteuid(), entries]).encode()
         name = f"skeleton-{zlib.crc32(text):08x}{zlib.adler32(text):08x}"
@@ -74,7 +74,7 @@ class Skeleton:
             # As text, since every plan carries the entries and hardly any boot needs them.
             "entries": json.dumps(entries),
             "binds": self.binds,
-            "pythons": [python._asdict() for python in self._pythons],
+            "pythons": [python._asdict() for python in pythons],
         }
 
     def _add(self, path: str, **details: object) -> None:

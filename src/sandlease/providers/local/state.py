@@ -6,6 +6,8 @@ import errno
 import fcntl
 import os
 import socket
+import sys
+import time
 from collections.abc import AsyncGenerator
 
 from anyio import to_thread
@@ -16,6 +18,7 @@ from sandlease.providers.local.channel import Channel, ask_init
 from sandlease.providers.local.runtime import layout
 
 _PATIENCE = 30.0
+_OF_OTHER_CODE = Fault("VM_EXITED", "another version of Sandlease had started the sandbox")
 
 
 def exists(path: str) -> bool:
@@ -53,8 +56,10 @@ def _without_init(folder: str) -> State | None:
         record, listened = layout.read(folder), exists(f"{folder}/{layout.CONTROL}")
         if not listened:
             return State("deleting" if record else "starting") if exists(folder) else None
-        if _is_listening(opened):  # it has restarted since we asked
-            return State("starting")
+        if _is_listening(layout.address(opened, layout.OUR_CONTROL)):
+            return State("starting")  # it has restarted since we asked
+        if _is_listening(layout.address(opened, layout.CONTROL)):
+            return State("stopped", _OF_OTHER_CODE)
     except BlockingIOError:
         return State("starting" if exists(f"{folder}/{layout.CONTROL}") else "deleting")
     finally:
@@ -65,10 +70,22 @@ def _without_init(folder: str) -> State | None:
     return State("dead", Fault("VM_EXITED", "the sandbox's init process ended", boot))
 
 
-def _is_listening(folder: int) -> bool:
+async def wait_until_ended(folder: str) -> None:
+    """For an init whose folder went without it, and which so is ending its sandbox itself."""
+    deadline = time.monotonic() + _PATIENCE
+    while sys.platform == "linux" and _is_listening(layout.beacon(folder)):
+        if time.monotonic() > deadline:
+            raise ProviderUnavailable(
+                f"the sandbox runs on, but {folder} isn't there. If the state home was moved, "
+                "move it back or delete it"
+            )
+        await asyncio.sleep(0.02)
+
+
+def _is_listening(address: str) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
-        refused = probe.connect_ex(layout.control_address(folder))
+        refused = probe.connect_ex(address)
     return refused not in (errno.ECONNREFUSED, errno.ENOENT)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 
-from .wire import Refusal
+from .wire import PROTOCOL, Refusal, fingerprint
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ ROOTS_FIRST_ID = 0x70000000
 
 CONTROL = "control"
 """The socket that init listens on. A destroy begins by removing it."""
+OUR_CONTROL = f"{CONTROL}.{PROTOCOL}"
+"""A second name for that, which only an init of this very code has."""
 RECORD = "record.json"
 """Its snapshot layers and Pythons, and a sandbox's init and cgroups. A snapshot's comes last."""
 FILES = "files"
@@ -30,9 +32,14 @@ IMAGE = "image"
 """The pin that keeps its image in the store."""
 
 
-def control_address(folder: int) -> str:
+def address(folder: int, name: str) -> str:
     """Through a descriptor, so that it fits however deep the home is."""
-    return f"/proc/self/fd/{folder}/{CONTROL}"
+    return f"/proc/self/fd/{folder}/{name}"
+
+
+def beacon(folder: str) -> str:
+    """An abstract socket that init holds and never answers, to be seen without its folder."""
+    return f"\0sandlease-{fingerprint(os.fsencode(folder))}"
 
 
 def read(folder: str) -> Message | None:

@@ -19,7 +19,7 @@ import termios
 
 TYPE_CHECKING = False  # importing `typing` would slow every start
 if TYPE_CHECKING:
-    from collections.abc import Callable, Generator, Sequence
+    from collections.abc import Callable, Generator, Iterator, Sequence
     from typing import Any
 
     from .loop import Task
@@ -32,6 +32,26 @@ MAX_FRAME = 32 << 20
 MAX_DESCRIPTORS = 253
 _RIGHTS_SPACE = socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)
 _CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+
+
+def fingerprint(data: bytes) -> str:
+    """The remainder by a large prime. A library for hashes would slow every fork."""
+    return f"{int.from_bytes(data) % (2**64 - 59):016x}"
+
+
+def _source(folder: str) -> Iterator[bytes]:
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.endswith(".py"):
+            with open(entry, "rb", buffering=0) as file:
+                yield file.read()
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _source(entry.path)
+
+
+PROTOCOL = fingerprint(b"".join(_source(os.path.dirname(__file__))))
+"""Every request bears it. It follows the runtime's source, so the requests may change freely."""
+_NEVER_CHANGING = ("exit", "destroy")
+"""So that any code can end what any other began."""
 
 
 class Refusal(Exception):
@@ -132,6 +152,12 @@ def answer(
     client.setblocking(False)
     try:
         if request := (yield from receive(client, fds)):
+            if request.get("protocol") != PROTOCOL and request["op"] not in _NEVER_CHANGING:
+                raise Refusal(
+                    "Unsupported",
+                    "this program runs another version of Sandlease than the one that it has "
+                    "reached, as after an upgrade: start it again",
+                )
             yield from dispatch(client, request, fds)
     except Exception as error:
         send(client, failure(error))

@@ -84,7 +84,8 @@ def _furnish(
     # Whatever a later import found would be the guest's.
     sys.meta_path.clear()
     upper = os.open(layout.FILES, os.O_DIRECTORY, dir_fd=fds["layers"][0])
-    rootfs.enter(fds["layers"], plan["memory"])
+    folder = os.open(".", os.O_DIRECTORY, dir_fd=fds["layers"][0])
+    rootfs.enter(fds["layers"], plan["memory"], plan["lasting"])
     # Before the mounts, whose own parents are made too.
     is_new = rootfs.is_unused(plan["workdir"], plan["is_workdir_ours"])
     for tree, target in zip(fds["mounts"], plan["targets"], strict=True):
@@ -94,4 +95,4 @@ def _furnish(
     for program in plan["seccomp"]:
         linux.load_seccomp(bytes.fromhex(program))
     disk = Disk(upper, plan["writable"], plan["disk"])
-    return Init(wire.adopt(*fds["listener"]), plan, accounts, ranking, disk)
+    return Init(wire.adopt(*fds["listener"]), plan, accounts, ranking, disk, folder)

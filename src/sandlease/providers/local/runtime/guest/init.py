@@ -13,7 +13,7 @@ from ..loop import Loop
 from . import commands, files, processes
 from .faults import Faults
 from .freezer import Freezer
-from .lease import Lease
+from .lease import Lease, exit_without
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ class Init:
         accounts: Accounts,
         ranking: Ranking,
         disk: Disk,
+        folder: int,
     ) -> None:
         self._env: dict[str, str] = plan["env"]
         self._network_env: dict[str, str] = plan["network_env"]
@@ -43,6 +44,7 @@ class Init:
         self._accounts = accounts
         self._ranking = ranking
         self._disk = disk
+        self._folder = folder
         self._joins: list[int] = []
         self._faults = Faults(plan["memory"])
         self._running: dict[int, commands.Command] = {}
@@ -60,6 +62,7 @@ class Init:
         self._faults.oom_counter = fds["oom"]
         self._freezer.cgroup = fds.get("cgroup", [])
         self._lease.set_owner(fds["owner"])
+        self._loop.start(exit_without(self._folder))
         self._loop.run()
 
     # Requests

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import math
 import os
+import signal
 import time
+
+from .. import layout, linux
+from . import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -64,6 +70,24 @@ class Lease:
                 break
             yield min(max(idle_at - now, _MARGIN), expires_at + _MARGIN - now, _LONGEST_SLEEP)
         os._exit(0)
+
+
+def exit_without(folder: int) -> Task:
+    """Once our socket is deleted, as with the whole state home, nobody else could end us."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO])
+    deletions = linux.signal_descriptor(signal.SIGIO)
+    # Not inotify, of which a user has 128. A kernel may be built without this.
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(folder, fcntl.F_NOTIFY, fcntl.DN_DELETE | fcntl.DN_MULTISHOT)
+    with contextlib.suppress(FileNotFoundError):
+        while os.stat(layout.CONTROL, dir_fd=folder):
+            yield deletions
+            os.read(deletions, 128)
+    # They go first, since a destroy takes our sockets' closing for the end of them all.
+    while not processes.is_alone():
+        processes.send_signal(-1, signal.SIGKILL)
+        yield 0.001
+    os._exit(0)
 
 
 def _exit_after(owner: int) -> Task:

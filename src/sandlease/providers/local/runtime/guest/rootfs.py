@@ -78,17 +78,17 @@ def _stage_proc() -> None:
                 linux.mount("/dev/null", path, flags=linux.MS_BIND)
 
 
-def enter(layers: list[int], memory: int | None) -> None:
+def enter(layers: list[int], memory: int | None, lasting: bool) -> None:
     """Mount the overlay and leave the host behind. `layers` starts with the sandbox's folder."""
     for tree in layers:
         linux.attach_tree(tree, f"{_STAGE}/layers")
     # Named by descriptor, since all the options must fit in a page.
     os.chdir("/proc/self/fd")
     folder, *lowers = layers
-    # Without `volatile`, every destroy would wait for the host's whole disk to be synced.
+    # `volatile` skips every fsync, and the sync of the host's whole disk at the end.
     options = (
         f"lowerdir={':'.join(map(str, lowers))},upperdir={folder}/{layout.FILES},"
-        f"workdir={folder}/{layout.WORK},userxattr,volatile,xino=off"
+        f"workdir={folder}/{layout.WORK},userxattr,xino=off{'' if lasting else ',volatile'}"
     )
     try:
         linux.mount("overlay", f"{_STAGE}/root", "overlay", linux.NO_DEVICES, options)

@@ -74,7 +74,12 @@ class Boot:
         oom: list[int] = []
         try:
             cgroups.make(groups, self.plan, joins, oom)
-            self._init.tell({}, {"joins": joins, "oom": oom, "owner": owner})
+            with socket.socket(socket.AF_UNIX) as beacon:
+                with contextlib.suppress(OSError):  # anybody may take such a name
+                    beacon.bind(layout.beacon(self.path))
+                    beacon.listen()
+                fds = {"joins": joins, "oom": oom, "owner": owner, "beacon": [beacon.fileno()]}
+                self._init.tell({}, fds)
         finally:
             for opened in (joins, oom, self._lock):
                 wire.close_all(opened)
@@ -108,6 +113,9 @@ class Boot:
             os.stat(layout.CONTROL, dir_fd=self.folder)
             yield from inits.stop(record or {}, self.folder)
             trees.remove(f"{self.path}/{layout.WORK}")
+            for name in os.listdir(self.folder):
+                if name.startswith(f"{layout.CONTROL}."):
+                    os.unlink(name, dir_fd=self.folder)
             if record and inits.is_ours(record, self.folder):
                 cgroups.remove(record["cgroups"])
         else:
@@ -138,11 +146,10 @@ def _keep_image_folders(layers: list[str], upper: str, ids: Ids) -> None:
 
 
 def _listen(folder: int) -> socket.socket:
-    address = layout.control_address(folder)
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(f"{address}.new")
+    address = layout.address(folder, layout.CONTROL)
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(f"{address}.new")
     listener.listen(4096)
+    os.link(f"{address}.new", layout.address(folder, layout.OUR_CONTROL))
     os.rename(f"{address}.new", address)
     return listener

@@ -42,8 +42,9 @@ def stop(record: wire.Message, folder: int, for_good: bool = False) -> Task:
             else:
                 yield from _ask_to_exit(folder, init)
         if for_good:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(layout.CONTROL, dir_fd=folder)
+            for name in (layout.CONTROL, layout.OUR_CONTROL):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(name, dir_fd=folder)
         for pidfd in init:
             if visible:
                 with contextlib.suppress(ProcessLookupError):
@@ -86,7 +87,7 @@ def _ask_to_exit(folder: int, pidfds: list[int]) -> Task:
     with socket.socket(socket.AF_UNIX) as connection:
         connection.setblocking(False)
         try:
-            connection.connect(layout.control_address(folder))
+            connection.connect(layout.address(folder, layout.CONTROL))
         except (FileNotFoundError, ConnectionRefusedError):
             return
         wire.send(connection, {"op": "exit"})

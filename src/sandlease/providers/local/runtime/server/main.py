@@ -126,7 +126,7 @@ class Server:
             case "snapshot":
                 yield from snapshots.take(client, folder, request["sandbox"], check_wanted)
             case "delete_snapshot":
-                in_background(client, lambda: snapshots.delete(folder))
+                yield from snapshots.delete(client, folder)
             case "create_drive":
                 drives.create(folder, self._ids, check_wanted)
                 wire.send(client, {})

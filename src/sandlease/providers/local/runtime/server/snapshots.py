@@ -60,7 +60,7 @@ def _save(path: str, sandbox: str, client: socket.socket) -> None:
     gone = wire.Refusal("SandboxGone", "the sandbox ended before its snapshot was taken")
     with socket.socket(socket.AF_UNIX) as init:
         try:
-            init.connect(layout.control_address(os.open(sandbox, os.O_PATH)))
+            init.connect(layout.address(os.open(sandbox, os.O_PATH), layout.OUR_CONTROL))
         except (FileNotFoundError, ConnectionRefusedError):
             raise gone from None
         source = layout.read(sandbox) or {}
@@ -72,7 +72,7 @@ def _save(path: str, sandbox: str, client: socket.socket) -> None:
                 "and start again from that image",
             )
         # Init thaws when this connection closes, however this process ends.
-        wire.send(init, {"op": "freeze"})
+        wire.send(init, {"op": "freeze", "protocol": wire.PROTOCOL})
         if wire.wait_for(init, []) is None:
             raise gone
         try:
@@ -91,14 +91,12 @@ def _save(path: str, sandbox: str, client: socket.socket) -> None:
             raise gone
 
 
-def delete(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        fcntl.flock(folder := os.open(path, os.O_DIRECTORY), fcntl.LOCK_EX)
-        for each in _retire(path, folder):
-            trees.remove(each)
-
-
-def _retire(path: str, folder: int) -> list[str]:
+def delete(client: socket.socket, path: str) -> Task:
+    try:
+        folder = yield from jobs.lock(path)
+    except FileNotFoundError:
+        wire.send(client, {})
+        return
     try:
         layers = (layout.read(path) or {}).get("layers", [os.path.basename(path)])
         with contextlib.suppress(FileNotFoundError):
@@ -107,7 +105,7 @@ def _retire(path: str, folder: int) -> list[str]:
             os.rmdir(path)  # if its taking had hardly begun
     finally:
         os.close(folder)
-    return unneeded(os.path.dirname(path), layers)
+    jobs.remove_in_background(client, unneeded(os.path.dirname(path), layers))
 
 
 def unneeded(store: str, keys: list[str]) -> list[str]:
