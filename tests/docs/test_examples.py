@@ -82,6 +82,7 @@ def test_settings(offline):
 
 
 def test_chains(offline):
+    require_modules("aiohttp", "yaml")
     (offline.folder / "app.tar").symlink_to(busybox_archive())
     assert "kubernetes" in offline.follow("docs/providers.md")
 
