@@ -12,6 +12,8 @@ FOR_EVERYBODY = (
     "test_spares.py::test_a_spare_becomes_one_sandbox_with_nothing_of_anothers",
     "test_spares.py::test_creates_go_on_after_every_waiting_process_is_killed",
     "test_formats.py",
+    "test_freezing.py",
+    "test_excesses.py::test_a_sandbox_is_stopped_at_its_disk_limit",
 )
 LEFT_TO_ROOT = " or ".join(
     (

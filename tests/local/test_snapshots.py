@@ -123,7 +123,7 @@ def test_a_paused_sandbox_stays_paused_through_a_snapshot(name):
     with Sandbox.ephemeral(setup="sleep 600 &") as box:
         box.pause()
         box.snapshot(name())
-        assert [job.status() for job in init_of(box.id).children()] == ["stopped"]
+        assert [job.status() for job in init_of(box.id).children()] == ["tracing-stop"]
 
 
 @pytest.mark.parametrize("files_copied", [0, 1, 200, 400])
