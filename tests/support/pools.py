@@ -9,7 +9,7 @@ import random
 
 import pytest
 
-from sandlease import ClaimTimeout, InUse, Pool, PoolNotFound, Sandbox
+from sandlease import InUse, NotReady, Pool, PoolNotFound, Sandbox
 from tests.support.machine import Program, kill_wardens
 from tests.support.waiting import wait_until
 
@@ -97,8 +97,9 @@ class PoolScenarios:
     def test_failing_refills_back_off_show_their_cause_and_recover(self, spec, inventory):
         pool = Pool.apply("ci", size=3, **spec, setup="echo the mirror is down >&2; exit 1")
         wait_until(lambda: refreshed(pool).error, "a failed refill", timeout=120)
-        with pytest.raises(ClaimTimeout, match="the mirror is down"):
-            pool.acquire(timeout=2)
+        for call in (pool.acquire, pool.wait):  # which would otherwise wait for five minutes
+            with pytest.raises(NotReady, match=r"keep failing.*\sthe mirror is down"):
+                call()
         assert len(list(Sandbox.list(status="deleted"))) <= 8
         pool = Pool.apply("ci", size=3, **spec)
         pool.wait()

@@ -24,6 +24,7 @@ _COMMANDS = {
     "rm": "sandboxes:rm",
     "gc": "upkeep:gc",
     "doctor": "upkeep:doctor",
+    "lost": "lost:lost",
     "pool": "pool:pool",
     "snapshot": "snapshot:snapshot",
     "drive": "drive:drive",

@@ -10,6 +10,7 @@ import click
 
 import sandlease
 from sandlease.cli import complain
+from sandlease.cli.lost import ADVICE, find_lost, print_lost
 from sandlease.cli.options import (
     complete_sandbox,
     label_option,
@@ -65,6 +66,7 @@ def ls(
     from sandlease.api.resolve import current_core
     from sandlease.api.runtime import wait
     from sandlease.core.guarding.collect import unguarded
+    from sandlease.core.lost import summary
 
     status = status or (_STATUSES if everything else None)
     listing = sandlease.Sandbox.list(status=status, page_size=min(limit or 1000, 1000), **filters)
@@ -74,8 +76,11 @@ def ls(
             click.echo(box.id)
         return
     out_of_reach = wait(unguarded(wait(current_core()))) & {box.id for box in boxes}
+    lost = find_lost()
     if as_json:
         print_json([msgspec.to_builtins(b) | {"unguarded": b.id in out_of_reach} for b in boxes])
+        if lost:
+            complain(f"{summary(lost)}: `sandlease lost ls` shows them")
         return
     print_table(
         ["ID", "NAME", "STATUS", "PROVIDER", "HELD BY", "CREATED", "EXPIRES", "ERRORS", "LABELS"],
@@ -96,6 +101,10 @@ def ls(
     )
     if out_of_reach:
         complain("unguarded: made with settings that this shell lacks. `sandlease gc` says which")
+    if lost:
+        click.echo()
+        print_lost([each.info for each in lost])
+        complain(f"{summary(lost)}: {ADVICE}")
 
 
 @click.command()

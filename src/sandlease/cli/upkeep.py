@@ -5,6 +5,8 @@ import sys
 import click
 
 import sandlease
+from sandlease.cli import complain
+from sandlease.cli.lost import ADVICE, print_lost
 from sandlease.cli.options import provider_option
 from sandlease.cli.output import json_option, print_checks, print_json, print_table
 from sandlease.cli.progress import progress_bars
@@ -31,6 +33,9 @@ def gc(as_json: bool) -> None:
         click.echo(f"Deleted {len(report.deleted)}.")
         if rows:
             print_table(["ID", "PROVIDER", "STATE", "WHY"], rows)
+        if report.lost:
+            print_lost(report.lost)
+            complain(f"the ledger has no record of those, so they were left: {ADVICE}")
     sys.exit(1 if report.pending or report.unguarded else 0)
 
 

@@ -5,6 +5,7 @@ import contextlib
 import anyio
 from msgspec import Struct, structs
 
+from sandlease.core import lost
 from sandlease.core.chains.chain import Chain
 from sandlease.core.chains.registry import Bound, Broken, as_ours, broken_plugins
 from sandlease.core.chains.screening import refusal
@@ -51,6 +52,9 @@ async def dry_run(core: Core, chain: Chain, spec: Spec) -> list[Verdict]:
 async def examine_machine(core: Core, chain: Chain) -> tuple[list[Check], bool]:
     """Try each thing for real. Also say whether a sandbox ran."""
     checks = [Check("ledger", True, str(core.ledger.path))]
+    if found := await lost.find(core):
+        fix = "`sandlease lost ls` shows them, and `lost recover` or `lost rm` settles them"
+        checks.append(Check("lost", False, lost.summary(found), fix, optional=True))
     for name, error in (await anyio.to_thread.run_sync(broken_plugins)).items():
         checks.append(Check(f"plugin {name}", False, str(error)))
     checks += await anyio.to_thread.run_sync(_examine_other_settings, core, chain)

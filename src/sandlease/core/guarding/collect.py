@@ -8,6 +8,8 @@ from sandlease.core.context import Core
 from sandlease.core.guarding import decisions
 from sandlease.core.guarding.reconcile import Jobs, Reconciler, doom_orphans
 from sandlease.core.guarding.survey import Survey, take_survey
+from sandlease.core.lost import LostInfo
+from sandlease.core.lost import find as find_lost
 from sandlease.core.pools.claims import chain_of
 from sandlease.errors import Unsupported
 from sandlease.ledger import history, sandboxes
@@ -30,6 +32,8 @@ class Collected(Struct):
     """At an endpoint or in an account that this process can't reach."""
     unswept: list[Leftover] = []
     """Providers that couldn't be searched for orphans."""
+    lost: list[LostInfo] = []
+    """Made by this home and unknown to its ledger, which is for their user to decide."""
 
 
 async def collect(core: Core) -> Collected:
@@ -59,6 +63,8 @@ async def collect(core: Core) -> Collected:
             reason = errors[-1].message if errors else "it isn't confirmed gone yet"
             report.pending.append(Leftover(_name(resource), resource.binding.name, reason))
     await _leave_wardens(core, after, providers)
+    await core.ledger.back_up_the_rest()
+    report.lost = [each.info for each in await find_lost(core)]
     return report
 
 
