@@ -115,3 +115,11 @@ def gc_after(seconds):
     """`sandlease gc`, in a process whose clock is that far ahead."""
     clock = f"real = time.time; time.time = lambda: real() + {seconds}"
     return Program(f"{clock}; from sandlease.cli import main; main()", "gc")
+
+
+def sandlease(*arguments, code=0, **env):
+    """Run the command, and require this exit code."""
+    command = [sys.executable, "-m", "sandlease", *map(str, arguments)]
+    done = subprocess.run(command, input="", capture_output=True, text=True, env=os.environ | env)
+    assert done.returncode == code, done.stderr
+    return done
