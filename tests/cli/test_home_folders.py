@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from sandlease import InvalidArgument, Sandbox, Snapshot
+from sandlease import InvalidArgument, Pool, Sandbox, Snapshot, Unsupported
 from tests.cli.test_cli import sandlease
 from tests.support.images import busybox_archive
 
@@ -61,6 +61,26 @@ def test_flags(mine):
     flags = ["--env-file=~/vars", "--setup-file=~/setup.sh", "--mount=~:/in"]
     assert sandlease("run", *flags, "sh", "-c", "cat copy; echo $A").stdout == "A=11\n"
     assert "whole path" in sandlease("run", "--mount=~:~/in", "true", code=125).stderr
+
+
+def test_a_workdir_at_home_is_kept_by_forks_pools_and_the_setup_cache(home):
+    options = {"workdir": "~/app", "setup": "pwd >made", "cache_setup": True}
+    with Sandbox.ephemeral(**options) as box, box.fork()[0] as fork:
+        folder = box.run("echo $HOME/app").stdout
+        assert fork.run("pwd").stdout == box.run("cat made").stdout == folder
+        assert sandlease("exec", "-w", "~/app", box.id, "pwd").stdout == folder
+    pool = Pool.apply("p", **options)
+    with pool.claim() as member:
+        assert member.run("pwd; cat made").stdout == folder * 2
+    pool.delete()
+    with pytest.raises(Unsupported, match="~nobody-here"):
+        Sandbox.create(workdir="~nobody-here/app")
+
+
+def test_a_socket_in_the_settings(mine):
+    host = os.environ | {"SANDLEASE_DOCKER_HOST": "unix://~/docker.sock"}
+    verdict = sandlease("run", "--dry-run", "--provider", "docker", env=host, code=125).stdout
+    assert f"{mine}/docker.sock" in verdict
 
 
 def test_a_guests_folder_named_so_is_never_copied_into_our_home(box, mine):

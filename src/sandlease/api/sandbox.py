@@ -20,7 +20,7 @@ from sandlease.api.resolve import SpecOptions, current_core, resolve
 from sandlease.api.runtime import Undoable, on_runtime
 from sandlease.contract import Capability, Terminal
 from sandlease.core.guarding import unwatched
-from sandlease.core.guest import commands, ports
+from sandlease.core.guest import commands, homes, ports
 from sandlease.core.guest.background import Background
 from sandlease.core.guest.commands import DEFAULT_MAX_OUTPUT, CommandLine, Content
 from sandlease.core.guest.connection import Connection, connect
@@ -228,6 +228,7 @@ class AsyncSandbox(Undoable):
         The last `max_output` bytes of each stream are kept. A timeout or a cancellation kills
         every descendant, and the timeout raises `CommandTimeout` with the partial `.result`.
         """
+        cwd = await homes.expand(self._connection, cwd, user)
         built = commands.build_command(self._connection, command, env, cwd, user, input is not None)
         seconds = parse_optional_duration(timeout, "timeout")
         result = await commands.run(self._connection, built, input, seconds, _limit(max_output))
@@ -251,6 +252,7 @@ class AsyncSandbox(Undoable):
     ) -> AsyncProcess:
         """Start a command and return at once. `pty` is True or (rows, columns), and opens stdin."""
         terminal = parse_terminal(pty) if isinstance(pty, tuple) else Terminal() if pty else None
+        cwd = await homes.expand(self._connection, cwd, user)
         built = commands.build_command(
             self._connection, command, env, cwd, user, bool(stdin or pty), terminal
         )

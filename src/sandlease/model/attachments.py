@@ -60,6 +60,14 @@ def guest_path(path: str | os.PathLike[str], option: str) -> str:
     return posixpath.normpath("/" + text.lstrip("/"))
 
 
+def parse_workdir(path: str | os.PathLike[str]) -> str:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if isinstance(text, str) and TILDE.match(text):
+        guest_path(f"/{text}", "workdir")
+        return text.rstrip("/")
+    return guest_path(path, "workdir")
+
+
 def parse_subpath(subpath: str) -> str:
     """A folder inside a drive, with no slash at either end."""
     if not isinstance(subpath, str) or ".." in subpath.split("/"):

@@ -12,10 +12,10 @@ import msgspec
 
 from sandlease.errors import InvalidArgument
 from sandlease.model.attachments import (
-    guest_path,
     parse_drives,
     parse_mounts,
     parse_ports,
+    parse_workdir,
 )
 from sandlease.model.image import parse_image
 from sandlease.model.network import parse_network
@@ -222,7 +222,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "snapshot": lambda snapshot: parse_name(getattr(snapshot, "name", snapshot)),
     "labels": parse_labels,
     "env": parse_env,
-    "workdir": lambda path: guest_path(path, "workdir"),
+    "workdir": parse_workdir,
     "user": parse_user,
     "setup": parse_setup,
     "setup_timeout": lambda time: parse_duration(time, "setup_timeout"),

@@ -13,6 +13,7 @@ from sandlease.core.chains.registry import Bound, Broken, as_ours
 from sandlease.core.chains.screening import screen, screen_created
 from sandlease.core.context import Core, Guard, protect
 from sandlease.core.guarding.decisions import deadline_goal
+from sandlease.core.guest.homes import works_at_home
 from sandlease.core.lifecycle import deadlines, health
 from sandlease.core.lifecycle.leases import Terms
 from sandlease.core.lifecycle.teardown import discard
@@ -96,7 +97,8 @@ class Attempt:
 
     def _is_last_step(self, spec: Spec) -> bool:
         """If so the arrival finishes the create, which saves a transaction."""
-        return self.terms.owner == self.row.owner and not (spec.setup or spec.ports)
+        steps = spec.setup or spec.ports or works_at_home(self.row.spec)
+        return self.terms.owner == self.row.owner and not steps
 
     async def _finish(self, provider: Provider, request: Request, created: Created) -> Created:
         if created.kind == "vm" and request.spec.image:
@@ -143,6 +145,8 @@ class Attempt:
             raise health.gone(sandboxes.get(db, self.row.id))
         if spec.cache_setup:
             storage.stop_using(db, self.row.id)  # the lost cache that an earlier attempt pinned
+        if works_at_home(spec) and not bound.provider.catalog:
+            spec = structs.replace(spec, workdir=None)  # it is made once the guest runs
         spec = attachments.attach(db, bound, self.row.id, spec)
         snapshot, drives = attachments.attached(db, bound, self.row.id)
         resources.request(db, requested)

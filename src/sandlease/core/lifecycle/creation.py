@@ -13,6 +13,7 @@ from sandlease.core.chains.chain import Chain, nobody_served
 from sandlease.core.chains.registry import Bound, as_ours
 from sandlease.core.context import Core, log
 from sandlease.core.guarding.reconcile import reap
+from sandlease.core.guest import homes
 from sandlease.core.guest.commands import run_setup
 from sandlease.core.guest.connection import Connection
 from sandlease.core.lifecycle import teardown, tenure
@@ -140,6 +141,8 @@ def _note_refusal(db: Db, sandbox_id: str, fault: Fault, cooling: Scope | None) 
 
 
 async def _set_up(connection: Connection, served: Served) -> None:
+    if homes.works_at_home(connection.spec):
+        await homes.make_workdir(connection)
     if served.setup:
         await run_setup(connection, served.setup, connection.spec.setup_timeout)
     if served.cache_as:

@@ -42,7 +42,7 @@ def find_endpoint(host: str | None, context: str | None) -> Endpoint:
     verify = bool(os.environ.get("DOCKER_TLS_VERIFY"))
     certificates = None
     if verify or os.environ.get("DOCKER_TLS"):
-        certificates = os.path.abspath(os.environ.get("DOCKER_CERT_PATH") or config)
+        certificates = _absolute(os.environ.get("DOCKER_CERT_PATH") or str(config))
     return _parse(host or os.environ.get("DOCKER_HOST") or _usual_socket(), certificates, verify)
 
 
@@ -87,11 +87,15 @@ def _usual_socket() -> str:
     )
 
 
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
 def _parse(host: str, certificates: str | None, verify: bool) -> Endpoint:
     scheme, _, address = host.strip().rpartition("://")
-    scheme = scheme.lower() or ("unix" if address.startswith("/") else "tcp")
+    scheme = scheme.lower() or ("unix" if address.startswith(("/", "~")) else "tcp")
     if scheme == "unix":
-        return Endpoint(f"unix://{os.path.abspath(address or '/var/run/docker.sock')}")
+        return Endpoint(f"unix://{_absolute(address or '/var/run/docker.sock')}")
     if scheme != "tcp":
         raise Unsupported(
             f"the Docker host must be unix:// or tcp://, not {scheme}://. For ssh, forward the "

@@ -10,7 +10,9 @@ from sandlease.testing.harness import Harness, Options
 class HomeChecks(Harness):
     def test_a_tilde_is_the_guest_users_home(self, options: Options, tmp_path: Path) -> None:
         home = "/tmp/a home"
-        with Sandbox.ephemeral(**{**options, "env": {"HOME": home}}) as box:
+        with Sandbox.ephemeral(**{**options, "env": {"HOME": home}, "workdir": "~/w"}) as box:
+            assert sh(box, "pwd") == box.workdir == f"{home}/w"
+            assert box.run("pwd", cwd="~").stdout == f"{home}\n"
             box.files.write("~/app/note", "text")
             box.files.rename("~/app/note", "~/note")
             box.files.download("~/note", tmp_path / "copy")
