@@ -166,7 +166,7 @@ async def test_a_copy_of_the_home_never_touches_the_original(provider, home, mon
     await provider.create(wanted := request("original", os.getpid()))
     init = init_of("original", home)
     copy = home.with_name("copy")
-    shutil.copytree(home, copy, symlinks=True, ignore=shutil.ignore_patterns("control", "work"))
+    shutil.copytree(home, copy, symlinks=True, ignore=shutil.ignore_patterns("control*", "work"))
     monkeypatch.setenv("SANDLEASE_HOME", str(copy))
     other = LocalProvider()
     await other.destroy(wanted.ref)
