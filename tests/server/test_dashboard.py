@@ -62,10 +62,10 @@ def test_it_lists_filters_explains_and_destroys(page, server, api, other):
     expect(rows.last.locator("td")).to_contain_text(["running", name_of(api), MARKUP, "in 1h 5"])
     expect(page.locator("#fleet img, #sandboxes b")).to_have_count(0)
 
-    page.get_by_label("Status").select_option("failed")
+    page.get_by_label("Status").select_option("stopped")
     expect(rows).to_have_text([re.compile("^broken")])
     rows.click()
-    expect(page.locator("#timeline li")).to_contain_text(["Created", "VM_EXITED, fatal"])
+    expect(page.locator("#timeline li")).to_contain_text(["Created", "VM_EXITED"])
 
     page.get_by_label("Status").select_option("Live")
     page.get_by_label("Labels").fill("run=7")

@@ -10,7 +10,8 @@ import pytest
 from sandlease import Pool, ProviderUnavailable, Sandbox, SandboxPaused, SandleaseError
 from sandlease.providers.remote import RemoteProvider
 from sandlease.testing.guest import ECHO_SERVER
-from tests.server.calls import create, events, listed, ok, refused, status
+from tests.local.kernel import init_of, kill_and_wait
+from tests.server.calls import create, events, listed, ok, refused, run, status
 from tests.support.machine import Program, running, sleeper
 from tests.support.registry import http_server
 from tests.support.server import Server
@@ -182,3 +183,26 @@ def test_traffic_through_the_server_keeps_a_sandbox_from_idling(server, api, way
                     break
     assert received.count(b"x") == 10 * IDLE
     wait_until(lambda: status(api, sandbox) == "deleted", "the idle timeout")
+
+
+def test_a_persistent_sandbox_that_died_comes_back_on_its_files(server, api, remote):
+    box = Sandbox.create(provider=remote, persistent=True, setup="echo kept >file")
+    try:
+        kill_and_wait(init_of(on_the_server(api, box), server.home))
+        assert box.run("cat file").stdout == "kept\n"
+        assert (box.status, [error.code for error in box.errors]) == ("running", ["VM_EXITED"])
+    finally:
+        box.destroy()
+
+
+def test_over_http_it_stays_stopped_until_it_is_resumed(server, api):
+    sandbox, key = create(api, setup="echo kept >file"), {"X-API-Key": server.token}
+    path = f"/v1/sandboxes/{sandbox}"
+    for resume in (f"{path}/resume", f"/sandboxes/{sandbox}/connect"):
+        kill_and_wait(init_of(sandbox, server.home))
+        gone = api.post(f"{path}/commands", json={"command": "true"})
+        assert (refused(gone), status(api, sandbox)) == ((410, "SANDBOX_GONE"), "stopped")
+        assert ok(api.get(f"/sandboxes/{sandbox}", headers=key))["state"] == "paused"
+        ok(api.post(resume, headers=key))
+        assert run(api, sandbox, "cat file")["stdout"] == "kept\n"
+    ok(api.delete(path))

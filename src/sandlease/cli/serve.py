@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from sandlease.cli.options import provider_option
+from sandlease.cli.options import HostPath, provider_option
 from sandlease.cli.output import json_option, print_json, print_table, relative
 from sandlease.errors import InvalidArgument, Unsupported
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from sandlease.server.fleet import Fleet
     from sandlease.server.tokens import Token, Tokens
 
-_PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
+_PEM = HostPath(exists=True, dir_okay=False, path_type=Path)
 _EXTRA = ("fastapi", "uvicorn", "prometheus_client", "python_multipart", "wsproto")
 _URL_VARIABLES = ("SANDLEASE_REMOTE_URL", "E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL")
 _TOKEN_VARIABLES = ("SANDLEASE_REMOTE_TOKEN", "E2B_API_KEY")

@@ -15,6 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from sandlease.errors import InvalidArgument, InvalidSettings, NameTaken, NotFound
+from sandlease.host.files import flush
 
 DEFAULT_MAX_SANDBOXES = 256
 SHARED = "shared"
@@ -131,19 +132,11 @@ class Tokens:
                     os.fsync(file.fileno())
                 draft.replace(self._path)
                 # Else a power cut could undo a revocation. Both folders may be new as well.
-                for each in (folder, folder.parent, folder.parent.parent):
-                    _sync(each)
+                flush(folder, folder.parent)
+                with contextlib.suppress(PermissionError):  # then the home wasn't made by us
+                    flush(folder.parent.parent)
         except OSError as error:
             raise InvalidSettings(f"can't write {self._path}: {error.strerror}") from error
-
-
-def _sync(folder: Path) -> None:
-    with contextlib.suppress(PermissionError):  # one that we can't read wasn't made by us
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _digest(secret: str) -> str:

@@ -25,6 +25,8 @@ class Problem(Struct, frozen=True, kw_only=True, omit_defaults=True):
     message: str
     retryable: bool = False
     """Of a command, this is said only if it is known not to have begun."""
+    never_ran: bool = False
+    """A command is known not to have begun, even if a retry wouldn't help."""
     path: str | None = None
     cause: ErrorRecord | None = None
     result: Result | None = None
@@ -44,6 +46,7 @@ def problem_of(error: errors.SandleaseError | OSError) -> Problem:
         code=error.code,
         message=str(error),
         retryable=error.retryable,
+        never_ran=error.never_ran,
         cause=getattr(error, "cause", None),
         result=getattr(error, "result", None),
         reasons={name: problem_of(why) for name, why in getattr(error, "reasons", {}).items()},

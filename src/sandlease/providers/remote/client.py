@@ -1,7 +1,6 @@
 """Calls the server's API, and raises its errors as their own classes."""
 
 import contextlib
-import errno
 import random
 import ssl
 import time
@@ -14,13 +13,13 @@ import h11
 import msgspec
 
 from sandlease.errors import (
-    OutOfDescriptors,
     ProviderUnavailable,
     SandboxGone,
     SandboxNotFound,
     SandleaseError,
     Throttled,
 )
+from sandlease.host import descriptors
 from sandlease.providers.remote.link import Link
 from sandlease.wire import codec, events
 from sandlease.wire.problems import Problem, error_of
@@ -107,7 +106,7 @@ class Client:
             if not (was_turned_away and is_replayable and time.monotonic() < give_up_at):
                 refusal = error_of(problem or self._not_ours(response))
                 if starts_command and problem and isinstance(refusal, SandleaseError):
-                    refusal.never_ran = problem.retryable  # the server's core keeps our rule
+                    refusal.never_ran = problem.never_ran or problem.retryable
                 raise refusal
             await anyio.sleep(random.uniform(0.05, 1))
 
@@ -144,10 +143,8 @@ class Client:
                 "name its authority in the remote provider's ca_file"
             ) from error
         except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE):
-                raise OutOfDescriptors(
-                    f"no file descriptor is left to reach {self.url}: raise `ulimit -n`"
-                ) from error
+            if descriptors.ran_out(error):
+                raise descriptors.refusal() from error
             raise ProviderUnavailable(
                 f"can't reach {self.url} ({str(error) or 'no answer'}): "
                 "check the URL, and that `sandlease serve` runs there"

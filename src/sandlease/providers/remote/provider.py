@@ -37,7 +37,6 @@ from sandlease.contract.common.naming import dotted_name, fingerprint
 from sandlease.errors import (
     NoProviderAvailable,
     ProviderUnavailable,
-    SandboxGone,
     SandboxNotFound,
     SandleaseError,
     SnapshotNotFound,
@@ -144,10 +143,14 @@ class RemoteProvider(Provider):
             return None
         if sandbox.status == "deleted":
             return None
+        phase, errors = _PHASES[sandbox.status], sandbox.errors
+        cause = next((error for error in errors if error.fatal), None)
+        if phase == "stopped" and errors and errors[-1].instance == sandbox.instance:
+            phase, cause = "dead", errors[-1]  # a reboot leaves no entry
         return State(
-            _PHASES[sandbox.status],
-            cause=next((fault_of(error) for error in sandbox.errors if error.fatal), None),
-            faults=tuple(fault_of(error) for error in sandbox.errors if not error.fatal),
+            phase,
+            cause=cause and fault_of(cause),
+            faults=tuple(fault_of(error) for error in errors if error is not cause),
             instance=sandbox.instance,
         )
 
@@ -194,7 +197,7 @@ class RemoteProvider(Provider):
         await self._tell(ref, "POST", "/resume")
 
     async def restart(self, request: Request) -> None:
-        raise SandboxGone("the server restarts its sandboxes itself, and has given this one up")
+        await self.resume(request.ref)
 
     async def snapshot(self, ref: Ref, snapshot: Ref) -> str | None:
         """Only a fork's comes this way. The server drops one whose reply was lost."""
@@ -257,6 +260,7 @@ _PHASES: dict[str, Any] = {
     "creating": "starting",
     "running": "running",
     "paused": "paused",
+    "stopped": "stopped",
     "failed": "dead",
     "deleting": "deleting",
 }

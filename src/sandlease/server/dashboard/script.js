@@ -187,6 +187,7 @@ function showServer(server, pools) {
   update($("totals"), [
     total("running", "Running", having("running")),
     total("paused", "Paused", having("paused")),
+    total("stopped", "Stopped", having("stopped")),
     total("failed", "Failed", having("failed")),
     total("ready", "Ready in pools", sum(pools, "ready")),
     total("claimed", "Claimed", sum(pools, "claimed")),
@@ -278,7 +279,7 @@ function showSandboxes(page) {
 function sandboxRow(box) {
   const origin = box.pool ? `${box.spare ? "in" : "from"} ${box.pool}` : imageOf(box);
   const lifetime = secondsSince(box.created_at) - (box.ended_at ? secondsSince(box.ended_at) : 0);
-  const errorTone = box.status === "failed" ? "fatal" : "warning";
+  const errorTone = ["failed", "stopped"].includes(box.status) ? "fatal" : "warning";
   const row = element(
     "tr",
     box.id === view.chosen?.id ? "chosen" : "",

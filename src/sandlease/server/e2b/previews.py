@@ -157,7 +157,7 @@ async def _dialled(tenant: Tenant, target: Target) -> AsyncIterator[ByteStream]:
     connection = (await tenant.connect(target.sandbox_id)).connection
     try:
         async with connection.in_use(Capability.PORTS):
-            guest = await connection.provider.dial(connection.ref, target.port)
+            guest = await connection.dial(target.port)
     except ConnectionRefusedError:
         # The SDKs look for the words "port is not open".
         message = f"the sandbox runs, but its port is not open: nothing listens on {target.port}"

@@ -20,26 +20,26 @@ class StreamedFiles(AsyncFiles):
     async def read_chunks(self, path: str) -> AsyncGenerator[bytes]:
         async with (
             self._files() as files,
-            contextlib.aclosing(files.read(self._resolve(path))) as chunks,
+            contextlib.aclosing(files.read(await self._locate(path))) as chunks,
         ):
             async for chunk in chunks:
                 yield chunk
 
     async def write_chunks(self, path: str, chunks: AsyncIterable[bytes], mode: int | None) -> None:
         async with self._files() as files:
-            await files.write(self._resolve(path), chunks, mode)
+            await files.write(await self._locate(path), chunks, mode)
 
     async def pack(self, path: str) -> AsyncGenerator[bytes]:
         async with (
             self._files() as files,
-            contextlib.aclosing(files.pack(self._resolve(path))) as chunks,
+            contextlib.aclosing(files.pack(await self._locate(path))) as chunks,
         ):
             async for chunk in chunks:
                 yield chunk
 
     async def unpack(self, path: str, chunks: AsyncIterable[bytes]) -> None:
         async with self._files() as files:
-            await files.unpack(self._resolve(path), chunks)
+            await files.unpack(await self._locate(path), chunks)
 
 
 class Box(AsyncSandbox):
@@ -48,6 +48,8 @@ class Box(AsyncSandbox):
 
     def __init__(self, connection: Connection, policy: Policy) -> None:
         super().__init__(connection)
+        # A client may hold it as ephemeral, and must then see it fail.
+        connection.revives = False
         self.connection = connection
         self._policy = policy
 

@@ -118,9 +118,9 @@ class Tenant:
             # The core refuses a spare member too, but another token may claim it before it looks.
             if info.pool is not None and LEASED not in info.labels:
                 raise AccessDenied(f"{info.id} is a pool's member: claim one to use it")
-            box = boxes.get(info.id) or boxes.setdefault(
-                info.id, Box(await connect(self.fleet.core, info.id), self.fleet.policy)
-            )
+            if (box := boxes.get(info.id)) is None:
+                connection = await connect(self.fleet.core, info.id, revives=False)
+                box = boxes.setdefault(info.id, Box(connection, self.fleet.policy))
         return box
 
     async def get(self, name_or_id: str) -> answers.Sandbox:

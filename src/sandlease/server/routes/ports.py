@@ -39,7 +39,7 @@ async def open_connection(call: Call, sandbox: str, port: Port) -> Stream:
 
     async def produce(stream: Stream) -> None:
         async with box.connection.in_use(Capability.PORTS):
-            tunnel = _Tunnel(await box.connection.provider.dial(box.connection.ref, port))
+            tunnel = _Tunnel(await box.connection.dial(port))
         try:
             with _tunnels.add(box, tunnel) as key, _as_reset():
                 await stream.emit(Started(key))

@@ -72,6 +72,7 @@ async def pause_sandbox(call: Call, sandbox: str) -> None:
 
 @routes.on("POST", "/{sandbox}/resume")
 async def resume_sandbox(call: Call, sandbox: str) -> None:
+    """One that is stopped is booted again, on its files."""
     await (await call.tenant.connect(sandbox)).resume()
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Container
 from datetime import timedelta
 
 import psutil
@@ -17,14 +18,15 @@ from sandlease.server.e2b.exchange import Call
 from sandlease.server.fleet import Tenant
 from sandlease.server.fleet.space import LEASED
 
-STATES = ("running", "paused")
+STATES = {"running": "running", "paused": "paused", "stopped": "paused"}
+"""E2B's word for each status that it knows of. `connect` resumes a stopped one too."""
 
 # The SDKs require an end.
 _NEVER = timedelta(days=36500)
 _MACHINE_MEMORY: int = psutil.virtual_memory().total
 
 
-async def find(tenant: Tenant, name_or_id: str, states: tuple[str, ...] = STATES) -> Record:
+async def find(tenant: Tenant, name_or_id: str, states: Container[str] = STATES) -> Record:
     """E2B knows nothing of a sandbox that has ended, so its cause goes into the message."""
     found = await tenant.get(name_or_id)
     record = await tenant.fleet.core.ledger.read(sandboxes.get, found.id)
@@ -57,11 +59,11 @@ def summary(tenant: Tenant, record: Record) -> dict[str, object]:
         "alias": template_of(info),
         "clientID": "sandlease",
         "envdVersion": envd.VERSION,
-        "state": info.status,
+        "state": STATES.get(info.status, info.status),
         "metadata": labels.metadata_of(info.labels),
         "startedAt": info.created_at,
         "endAt": info.expires_at or info.created_at + _NEVER,
-        "expiresAt": info.expires_at if info.status == "paused" else None,
+        "expiresAt": info.expires_at if STATES.get(info.status) == "paused" else None,
         "pausedRetentionSeconds": retention_of(info),
         "cpuCount": cpus_of(spec),
         "memoryMB": memory_of(spec) >> 20,

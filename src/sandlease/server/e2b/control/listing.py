@@ -49,14 +49,15 @@ routes = Routes()
 @routes.on("GET", "/v2/sandboxes")
 async def list_sandboxes(call: Call) -> Response:
     filters = call.query(Filters)
-    states = ",".join(call.request.query_params.getlist("state")).split(",")
-    if not {*states} <= {*STATES, ""}:
+    states = {*",".join(call.request.query_params.getlist("state")).split(",")} - {""}
+    if not states <= {*STATES.values()}:
         raise InvalidArgument("a sandbox's state is running or paused")
     # The SDKs quote each key and value, and then the pairs again.
     pairs = parse_qsl(filters.metadata, keep_blank_values=True)
     wanted = {unquote(key): unquote(value) for key, value in pairs}
     wanted[LEASED] = call.tenant.token.name
-    query = parse_query(wanted, MAX_PAGE_SIZE, None, list(filter(None, states)) or STATES)
+    statuses = [status for status, state in STATES.items() if state in states or not states]
+    query = parse_query(wanted, MAX_PAGE_SIZE, None, statuses)
 
     def read(db: Db) -> list[Record]:
         # The ledger pages newest first only, and a token's quota bounds how many there are.

@@ -68,7 +68,7 @@ async def connect(call: Call, sandbox: str) -> object:
         raise Unsupported("Sandlease resumes a sandbox as it was: leave out on_resume")
     box = await call.tenant.connect((await find(call.tenant, sandbox)).info.id)
     await box.refresh()
-    if box.status == "paused":
+    if STATES.get(box.status) == "paused":
         # The deadline comes first, so that no failure leaves it running without one.
         await box.renew(ttl_of(wanted.timeout))
         await box.resume()
@@ -89,7 +89,7 @@ async def pause(call: Call, sandbox: str) -> None:
     if (await call.body(Pause)).memory is False:
         raise Unsupported("Sandlease's pause keeps memory: for files alone, take a snapshot")
     info = (await find(call.tenant, sandbox)).info
-    if info.status == "paused":
+    if STATES[info.status] == "paused":
         raise InUse(f"sandbox {info.id} is paused already")
     box = await call.tenant.connect(info.id)
     await box.pause()
