@@ -12,7 +12,7 @@ from sandlease import Sandbox, Snapshot
 from tests.local.kernel import has_ended, init_of
 from tests.support.waiting import wait_until
 
-# As `uv venv`, `virtualenv` and `pip` leave them: a link to the Python in use, and its name in `#!`.
+# As tools that make environments leave them: a link to the Python in use, and its name in `#!`.
 SETUP = """
 ln -s "$(command -v python3)" python
 printf '#!%s\\nimport only_here; print(only_here.name)' "$(command -v python3)" >tool

@@ -5,6 +5,7 @@ import os
 import select
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -58,9 +59,9 @@ async def test_a_destroy_waits_for_processes_whose_home_is_gone(provider, home):
     (job,), init = await start_a_job(provider), init_of("key")
     init.suspend()  # so that it is slow to notice
     delete(home)
-    with subprocess.Popen(["sh", "-c", f"sleep 1; kill -CONT {init.pid}"]):
-        await provider.destroy(REF)
-        assert has_ended(job)
+    threading.Timer(1, init.resume).start()
+    await provider.destroy(REF)
+    assert has_ended(job)
 
 
 @pytest.mark.anyio
