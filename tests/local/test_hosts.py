@@ -60,8 +60,8 @@ async def test_doctor_runs_a_sandbox_and_leaves_nothing(home):
 def test_limits_without_a_cgroup_are_refused():
     with ordinary_user() as user:
         checks, refusal = report(user.run, memory="64MiB")
-    assert "systemd-run" in refusal
-    assert "systemd-run" in checks["memory and CPU limits"][1]
+    assert "may not write to the cgroup" in refusal
+    assert "use docker" in checks["memory and CPU limits"][1]
     assert "/etc/subuid" in checks["several users"][1]
     assert checks["sandbox"][0]
 
@@ -126,7 +126,7 @@ def test_apparmors_rule_is_named_when_it_is_on(monkeypatch):
     monkeypatch.setattr(obstacles, "_setting", settings.get)
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     fix = obstacles.explain("Operation not permitted").fix
-    assert f"{os.path.realpath(sys.executable)} flags=(unconfined) {{ userns, }}" in fix
+    assert f"`{sys.executable} -m sandlease apparmor`" in fix
 
 
 def test_a_python_behind_links_in_a_private_folder_works_and_shows_nothing_else(home, tmp_path):

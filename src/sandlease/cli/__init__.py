@@ -25,6 +25,7 @@ _COMMANDS = {
     "gc": "upkeep:gc",
     "doctor": "upkeep:doctor",
     "lost": "lost:lost",
+    "apparmor": "apparmor:apparmor",
     "pool": "pool:pool",
     "snapshot": "snapshot:snapshot",
     "drive": "drive:drive",

@@ -5,7 +5,6 @@ import logging.handlers
 import os
 import resource
 import signal
-import subprocess
 import sys
 
 import anyio
@@ -13,6 +12,7 @@ import msgspec
 
 from sandlease.core.context import log
 from sandlease.core.guarding.launch import Orders, warden_file
+from sandlease.host import scopes
 from sandlease.host.paths import state_home
 from sandlease.warden.loop import Warden
 
@@ -32,7 +32,10 @@ def main(loaded: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
     _log_to(str(warden_file(state_home(), orders.profile, "log")))
-    _enter_own_systemd_scope()
+    try:
+        scopes.enter(os.getpid())
+    except scopes.NoScope as error:
+        log.info("staying in the owner's cgroup: %s", error)
     anyio.run(_run, orders, loaded)
 
 
@@ -45,22 +48,3 @@ def _log_to(path: str) -> None:
     handler.setFormatter(logging.Formatter("%(asctime)s %(process)d %(message)s"))
     log.addHandler(handler)
     log.setLevel(logging.DEBUG)
-
-
-def _enter_own_systemd_scope() -> None:
-    """Stopping the owner's service or terminal kills its whole cgroup, so leave that."""
-    if not os.path.isdir("/run/systemd/system"):
-        return
-    pid = str(os.getpid())
-    # fmt: off
-    command = [
-        "busctl", "--user" if os.geteuid() else "--system", "call", "org.freedesktop.systemd1",
-        "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager", "StartTransientUnit",
-        "ssa(sv)a(sa(sv))", f"sandlease-warden-{pid}.scope", "fail",
-        "2", "PIDs", "au", "1", pid, "CollectMode", "s", "inactive-or-failed", "0",
-    ]
-    # fmt: on
-    try:
-        subprocess.run(command, stdin=subprocess.DEVNULL, timeout=5, check=True)
-    except (OSError, subprocess.SubprocessError) as error:
-        log.info("staying in the owner's cgroup: %s", error)

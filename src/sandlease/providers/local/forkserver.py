@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import pwd
 import shutil
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,12 +16,12 @@ from pathlib import Path
 from anyio import to_thread
 
 from sandlease.errors import ProviderUnavailable, Unsupported
+from sandlease.host import scopes
 from sandlease.images import IdMap
-from sandlease.providers.local import obstacles
+from sandlease.providers.local import apparmor, obstacles
 from sandlease.providers.local.channel import Channel, Message
 from sandlease.providers.local.runtime import layout, linux, wire
 
-_LAUNCHER = Path(__file__).with_name("runtime") / "launch.py"
 _SYSTEM_PATH = "/run/wrappers/bin:/usr/local/bin:/usr/bin:/bin"
 _REMEMBER_REFUSAL = 30.0
 
@@ -111,18 +111,22 @@ def _spawn(*arguments: object) -> socket.socket:
     env = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
     try:
         with theirs:
-            myself = linux.open_pidfd(os.getpid())
-            wire.send_some(ours, b".", [myself])
-            os.close(myself)
-            # It forks at once, so it is no child of ours. Its stderr ends when it is ready.
-            complaint = subprocess.run(
-                [sys.executable, "-I", "-S", "-X", "utf8", *map(str, (_LAUNCHER, *arguments))],
+            launcher = subprocess.Popen(
+                [*apparmor.launcher(), *map(str, arguments)],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 env={**env, "PATH": _SYSTEM_PATH},
                 start_new_session=True,
-            ).stderr
+            )
+        with launcher:
+            try:
+                _greet(launcher.pid, ours)
+            except BaseException:
+                launcher.kill()
+                raise
+            # It forks at once, so it is no child of ours. Its stderr ends when it is ready.
+            _, complaint = launcher.communicate()
         ours.setblocking(False)
         if wire.is_readable(ours.fileno()) and wire.receive_some(ours, 1, []):
             return ours
@@ -136,6 +140,21 @@ def _spawn(*arguments: object) -> socket.socket:
     if not lines:
         raise ProviderUnavailable("the local provider's fork server died as it started")
     raise obstacles.explain(lines[-1])
+
+
+def _greet(launcher: int, requests: socket.socket) -> None:
+    """Move it while its interpreter starts, then tell it who calls and why it has no scope."""
+    reason = ""
+    try:
+        scopes.enter(launcher)
+    except scopes.NoScope as error:  # only a sandbox with limits can't do without
+        reason = str(error)[:500]
+    myself = linux.open_pidfd(os.getpid())
+    try:
+        with contextlib.suppress(ConnectionError):  # its stderr says why it has gone
+            wire.send_some(requests, b"." + reason.encode(), [myself])
+    finally:
+        os.close(myself)
 
 
 def _subordinate_ids(uid: int) -> tuple[int, int, int]:

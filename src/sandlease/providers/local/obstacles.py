@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -43,11 +44,9 @@ def _fix() -> str:
         return "Only root may make namespaces: run `sudo sysctl kernel.unprivileged_userns_clone=1`"
     if not root and _setting("kernel/apparmor_restrict_unprivileged_userns") == "1":
         return (
-            "AppArmor restricts user namespaces, as on Ubuntu 24.04. Save the profile "
-            f"`abi <abi/4.0>, profile sandlease {os.path.realpath(sys.executable)} "
-            "flags=(unconfined) { userns, }` as /etc/apparmor.d/sandlease and run `sudo "
-            "apparmor_parser -r /etc/apparmor.d/sandlease`, or lift the rule for every program "
-            "with `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`"
+            "AppArmor restricts user namespaces, as on Ubuntu 24.04: run "
+            f"`{shlex.quote(sys.executable)} -m sandlease apparmor` once, which calls sudo to "
+            "allow them to this installation alone"
         )
     if any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv"))) or (
         {"container", "KUBERNETES_SERVICE_HOST"} & set(os.environ)

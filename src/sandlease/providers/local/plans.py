@@ -61,7 +61,7 @@ class Planner:
         self._cache = cache = Path(folders.top, "cache")
         try:
             folders.make_private()
-            self._usual_filter, self._no_setuid_filter = seccomp.programs(cache)
+            self._filters = seccomp.programs(cache)
         except OSError as error:
             raise ProviderUnavailable(f"{cache} can't be written: {error.strerror}") from None
         self._python = pythons.Python.running()
@@ -99,6 +99,7 @@ class Planner:
                 raise Unsupported(f"nothing can be mounted at {target}: choose another place")
         mounts = sorted(chosen, key=lambda mount: len(PurePosixPath(mount["target"]).parts))
 
+        has_cgroup = spec.memory or spec.cpus
         writes_to_host = any(not mount.read_only for mount in spec.mounts)
         workdir = spec.workdir or (image and image.workdir) or DEFAULT_WORKDIR
         return {
@@ -124,7 +125,11 @@ class Planner:
                 "writable": [mount["target"] for mount in mounts if not mount["read_only"]],
                 "restarts": spec.restart != "never",
                 "shares_host_folder": writes_to_host,
-                "seccomp": [self._usual_filter, *[self._no_setuid_filter] * writes_to_host],
+                "seccomp": [
+                    self._filters.with_clone3 if has_cgroup else self._filters.usual,
+                    *[self._filters.no_setuid] * writes_to_host,
+                ],
+                "no_clone3": self._filters.no_clone3 if has_cgroup else None,
             },
         }
 

@@ -29,7 +29,7 @@ from sandlease.contract import (
     Spec,
     State,
 )
-from sandlease.errors import ProviderUnavailable, SandleaseError, SnapshotNotFound, Unsupported
+from sandlease.errors import ProviderUnavailable, SandleaseError, SnapshotNotFound
 from sandlease.host.files import flush_filesystem
 from sandlease.images import IdMap, ImageStore, StoredImage
 from sandlease.model.image import Image
@@ -44,8 +44,7 @@ from sandlease.providers.local.network import attach_proxy, change_network, dial
 from sandlease.providers.local.obstacles import require_linux
 from sandlease.providers.local.plans import TRIALS, Folders, Planner
 from sandlease.providers.local.runtime import layout, linux
-from sandlease.providers.local.runtime.server import cgroups, jobs
-from sandlease.providers.local.runtime.wire import Refusal
+from sandlease.providers.local.runtime.server import jobs
 
 
 class LocalProvider(Provider):
@@ -86,11 +85,7 @@ class LocalProvider(Provider):
         if spec.network != "none":
             check_upstream()
         if spec.memory or spec.cpus:
-            limits = {"memory": spec.memory, "cpus": spec.cpus}
-            try:
-                await to_thread.run_sync(cgroups.choose, "", limits)
-            except Refusal as refusal:
-                raise Unsupported(str(refusal)) from None
+            await self._server.ask({"op": "check_limits", "memory": spec.memory, "cpus": spec.cpus})
         if spec.image:
             await self._images.check(spec.image)
 

@@ -7,7 +7,7 @@ import tempfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandlease.host import syscalls
 from sandlease.providers.local.obstacles import Obstacle
@@ -25,28 +25,38 @@ _FORBIDDEN = """
     keyctl add_key request_key bpf perf_event_open userfaultfd open_by_handle_at
     io_uring_setup io_uring_enter io_uring_register mbind set_mempolicy
 """
-_CGROUP_NAMESPACE, _TIME_NAMESPACE, _OTHER_NAMESPACES = 0x02000000, 0x80, 0x7C020000
+_CGROUP_AND_UTS_NAMESPACES, _TIME_NAMESPACE, _OTHER_NAMESPACES = 0x06000000, 0x80, 0x78020000
 # Plain, and with the switches for `uname` and address randomization that debuggers use, or a query.
 _PERSONALITIES = (0, 0x8, 0x20000, 0x20008, 0x40000, 0xFFFFFFFF)
 
 
-def programs(cache: Path) -> tuple[str, str]:
-    """In hex: the filter for every guest, and one more for a guest that can write to the host."""
+class Filters(NamedTuple):
+    """Each is in hex."""
+
+    usual: str
+    with_clone3: str
+    """For an init that may have a cgroup to clone into. With `no_clone3` it makes the usual one."""
+    no_clone3: str
+    no_setuid: str
+    """One more, for a guest that can write to the host."""
+
+
+def programs(cache: Path) -> Filters:
     host = os.uname()
     rules = Path(__file__).read_bytes() + Path(syscalls.__file__).read_bytes()
     version = zlib.crc32(rules + f"{host.machine} {host.release}".encode())
     path = cache / f"seccomp-{version:08x}"
     try:
-        usual, no_setuid, checksum = path.read_text().split()
-        if checksum == _checksum(usual, no_setuid):
-            return usual, no_setuid
+        *saved, checksum = path.read_text().split()
+        if checksum == _checksum(*saved):
+            return Filters(*saved)
     except (FileNotFoundError, ValueError):
         pass
-    usual, no_setuid = _compile(_usual), _compile(_no_setuid)
+    filters = Filters(*map(_compile, (_usual, _with_clone3, _no_clone3, _no_setuid)))
     with tempfile.NamedTemporaryFile("w", dir=cache, delete=False) as draft:
-        draft.write(f"{usual}\n{no_setuid}\n{_checksum(usual, no_setuid)}\n")
+        print(*filters, _checksum(*filters), sep="\n", file=draft)
     os.replace(draft.name, path)
-    return usual, no_setuid
+    return filters
 
 
 def _checksum(*parts: str) -> str:
@@ -78,9 +88,9 @@ def _usual(library: Any) -> Any:
             if library.resolve_syscall(library.Arch.NATIVE, name) >= 0:
                 rules.add_rule(action, name)
 
-    # Init makes cgroup namespaces to tag commands with. A guest lacks the capability for that.
+    # Init makes a cgroup namespace, and UTS ones as tags. A guest lacks the capability for that.
     for name, mask in (
-        ("clone", _OTHER_NAMESPACES | _CGROUP_NAMESPACE),
+        ("clone", _OTHER_NAMESPACES | _CGROUP_AND_UTS_NAMESPACES),
         ("unshare", _OTHER_NAMESPACES | _TIME_NAMESPACE),
     ):
         rules.add_rule(allow, name, library.Arg(0, library.MASKED_EQ, mask, 0))
@@ -94,6 +104,18 @@ def _usual(library: Any) -> Any:
     # A process may read any limits and set its own, but not those of init.
     rules.add_rule(allow, "prlimit64", library.Arg(0, equal, 0))
     rules.add_rule(allow, "prlimit64", library.Arg(2, equal, 0))
+    return rules
+
+
+def _with_clone3(library: Any) -> Any:
+    rules = _usual(library)
+    rules.add_rule(library.ALLOW, "clone3")
+    return rules
+
+
+def _no_clone3(library: Any) -> Any:
+    rules = library.SyscallFilter(library.ALLOW)
+    rules.add_rule(library.ERRNO(errno.ENOSYS), "clone3")
     return rules
 
 

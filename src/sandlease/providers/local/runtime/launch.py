@@ -5,6 +5,7 @@ followed by the first subordinate uid, the first subordinate gid and their count
 """
 
 import os
+import select
 import sys
 
 
@@ -15,6 +16,7 @@ def main(mode: str, *ranges: str) -> None:
     # last two libc would look up names, and load the guest's libraries to do so.
     sys.modules.update(dict.fromkeys(("bz2", "lzma", "zlib", "grp", "pwd")))  # type: ignore[arg-type]
     identity = __import__("runtime.server.identity", fromlist=["*"])
+    select.select([0], [], [])  # the caller speaks once this process is in the right cgroup
     if mode == "root" and os.fork():
         os._exit(0)
     if mode == "user":

@@ -19,13 +19,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-_NAMESPACES = (
-    linux.CLONE_NEWNS
-    | linux.CLONE_NEWNET
-    | linux.CLONE_NEWIPC
-    | linux.CLONE_NEWUTS
-    | linux.CLONE_NEWCGROUP
-)
+_NAMESPACES = linux.CLONE_NEWNS | linux.CLONE_NEWNET | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
@@ -61,6 +55,8 @@ def _hear(server: socket.socket) -> tuple[wire.Message, dict[str, list[int]]]:
 def _isolate(processes: int) -> oom.Ranking:
     """All that is the same for every sandbox."""
     os.setsid()
+    # Process 1 would lose one that came before it listens.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     os.setresgid(0, 0, 0)
     os.setresuid(0, 0, 0)
     linux.unshare(_NAMESPACES)

@@ -42,7 +42,11 @@ class Command:
         self._stdin_inode = 0
 
     def start(
-        self, request: wire.Message, env: dict[str, str], accounts: Accounts, joins: list[int]
+        self,
+        request: wire.Message,
+        env: dict[str, str],
+        accounts: Accounts,
+        limits: processes.Limits,
     ) -> int:
         """Reply with the outputs, followed by stdin if that is a pipe. Return the pid."""
         user = accounts.find(request["user"])
@@ -57,9 +61,9 @@ class Command:
                 self._open_pipes(request["stdin"], standard, stdin)
             for ours in (*self.outputs, *stdin):
                 os.set_blocking(ours, False)
-            if not (joins or request["terminal"]) and processes.is_alone():
+            if not (limits.exist or request["terminal"]) and processes.is_alone():
                 self.pid = _spawn(request, env, standard, accounts, user)
-            self.pid = self.pid or processes.fork(joins)
+            self.pid = self.pid or limits.fork()
             if self.pid == 0:
                 _execute(request, env, standard, accounts, user)
             wire.send(self.client, {}, [*self.outputs, *stdin])

@@ -49,10 +49,12 @@ class Faults:
             kills = int(words[words.index(b"oom_kill") + 1])
             if kills > self.kills:
                 self.kills = kills
+                cause = f"the sandbox reached its memory limit of {self._memory / 2**20:g} MiB"
+                # Version 2 counts the times that this cgroup's own limit was reached.
+                if b"oom" in words and words[words.index(b"oom") + 1] == b"0":
+                    cause = "the host, or the unit that the sandbox was made in, ran out of memory"
                 self._last_kill = self.record(
-                    "OUT_OF_MEMORY",
-                    "a process was killed because the sandbox reached its memory limit of "
-                    f"{self._memory / 2**20:g} MiB",
+                    "OUT_OF_MEMORY", f"a process was killed because {cause}"
                 )
 
     def look_at_disk(self) -> None:

@@ -56,6 +56,10 @@ class Freezer:
                 threads.clear()
         self.holders.discard(holder)
 
+    def release_all(self) -> None:
+        for holder in list(self.holders):
+            self.release(holder)
+
     def has_stopped(self, thread: int) -> None:
         """One that was deep in the kernel stops late, and can be let go only then."""
         if self.holders:

@@ -45,7 +45,7 @@ class Init:
         self._ranking = ranking
         self._disk = disk
         self._folder = folder
-        self._joins: list[int] = []
+        self._no_clone3: str | None = plan["no_clone3"]
         self._faults = Faults(plan["memory"])
         self._running: dict[int, commands.Command] = {}
         self._freezer = Freezer()
@@ -58,9 +58,9 @@ class Init:
         self._loop.start(disk.begin())
 
     def serve(self, fds: dict[str, list[int]]) -> None:
-        self._joins = fds["joins"]
+        self._limits = processes.Limits(fds["joins"], fds["cgroup"], self._no_clone3)
         self._faults.oom_counter = fds["oom"]
-        self._freezer.cgroup = fds.get("cgroup", [])
+        self._freezer.cgroup = fds["cgroup"]
         self._lease.set_owner(fds["owner"])
         self._loop.start(exit_without(self._folder))
         self._loop.run()
@@ -153,7 +153,7 @@ class Init:
         try:
             with self._ranking.for_a_child():
                 env = self._env | self._network_env
-                self._running[command.start(request, env, self._accounts, self._joins)] = command
+                self._running[command.start(request, env, self._accounts, self._limits)] = command
             if request["timeout"]:
                 command.timer = command.kill_after(request["timeout"])
                 self._loop.start(command.timer)
@@ -176,7 +176,7 @@ class Init:
         yield from self._ready_for_a_child()
         user = self._accounts.find(request["user"])
         with self._ranking.for_a_child():
-            pid = processes.fork(self._joins)
+            pid = self._limits.fork()
         if pid:
             self._lease.uses.add(pid)
             return
@@ -218,10 +218,12 @@ class Init:
 
     def _reap(self) -> Task:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
-        signals = linux.signal_descriptor(signal.SIGCHLD)
+        signals = linux.signal_descriptor(signal.SIGCHLD, signal.SIGTERM)
         while True:
             yield signals
-            os.read(signals, 128)
+            if linux.read_signal(signals) == (signal.SIGTERM, True):  # not a guest's `kill 1`
+                self._freezer.release_all()
+                processes.shut_down()
             with contextlib.suppress(ChildProcessError):
                 for _ in range(256):  # then the others get a turn, whatever a fork bomb does
                     pid, status = os.waitpid(-1, os.WNOHANG)

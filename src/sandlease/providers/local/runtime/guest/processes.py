@@ -1,6 +1,6 @@
 """The guest's processes, as init sees them in /proc.
 
-Each child of init gets a cgroup namespace of its own, purely as a tag. Descendants inherit it
+Each child of init gets a UTS namespace of its own, purely as a tag. Descendants inherit it
 through `setsid` and double forks, can't shed it, and it needs no delegated cgroup.
 """
 
@@ -16,37 +16,69 @@ from .. import layout, linux, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import NoReturn
+
     from ..loop import Task
 
 STATE, PARENT, FLAGS, _CPU_TIMES = 0, 1, 6, slice(11, 15)
-_PATIENCE = 5.0
+_PATIENCE, _GRACE = 5.0, 2.0
 _EVERY_KIND_OF_CHILD = 0x40000000
 
 
-def fork(joins: list[int]) -> int:
-    """Fork under the present tag and into the guest's limits. Init takes a new tag."""
-    pid = -1
-    try:
-        pid = os.fork()
-    except BlockingIOError:
-        raise wire.Refusal("LimitReached", limit_message()) from None
-    finally:
+class Limits:
+    """How a child of init gets into the guest's cgroups, if it has any."""
+
+    def __init__(self, joins: list[int], cgroup: list[int], no_clone3: str | None) -> None:
+        """`no_clone3` is the part of the guest's seccomp filter that init has yet to load."""
+        self.exist = bool(joins or cgroup)
+        self._joins, self._cgroup = joins, cgroup
+        self._no_clone3 = bytes.fromhex(no_clone3 or "")
+        # No clone can leave a cgroup namespace, so an init that clones into a cgroup has none.
+        if not cgroup:
+            linux.unshare(linux.CLONE_NEWCGROUP)
+            self._complete_filter()
+
+    def fork(self) -> int:
+        """Fork under the present tag and into the guest's limits. Init takes a new tag."""
+        pid = -1
+        try:
+            pid = linux.clone_into(*self._cgroup) if self._cgroup else os.fork()
+        except BlockingIOError:
+            raise wire.Refusal("LimitReached", limit_message()) from None
+        finally:
+            if pid:
+                renew_tag()
         if pid:
-            renew_tag()
-    if pid:
-        return pid
-    try:
-        for member_list in joins:
-            os.write(member_list, b"0")
-        os.setsid()
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    except OSError:
-        os._exit(126)
-    return 0
+            return pid
+        try:
+            self._complete_filter()
+            for member_list in self._joins:
+                os.write(member_list, b"0")
+            os.setsid()
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        except OSError:
+            os._exit(126)
+        return 0
+
+    def _complete_filter(self) -> None:
+        if self._no_clone3:
+            linux.load_seccomp(self._no_clone3)
+            self._no_clone3 = b""
 
 
 def renew_tag() -> None:
-    linux.unshare(linux.CLONE_NEWCGROUP)
+    linux.unshare(linux.CLONE_NEWUTS)
+
+
+def shut_down() -> NoReturn:
+    """Give the guest a moment to put its files in order. No exit is reported meanwhile."""
+    send_signal(-1, signal.SIGTERM)
+    deadline = time.monotonic() + _GRACE
+    with contextlib.suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                time.sleep(0.005)
+    os._exit(0)
 
 
 def is_alone() -> bool:
@@ -60,7 +92,7 @@ def is_alone() -> bool:
 
 def open_tag() -> int:
     """The tag of the next fork. Its number is not given out again while this is open."""
-    return os.open("/proc/1/ns/cgroup", os.O_RDONLY)
+    return os.open("/proc/1/ns/uts", os.O_RDONLY)
 
 
 def kill_tagged(tag: int) -> Task:
@@ -102,7 +134,7 @@ def _tag_of(pid: int) -> int | None:
     with contextlib.suppress(OSError):
         for thread in threads(pid):
             with contextlib.suppress(OSError):
-                return os.stat(f"/proc/{pid}/task/{thread}/ns/cgroup").st_ino
+                return os.stat(f"/proc/{pid}/task/{thread}/ns/uts").st_ino
     return None
 
 

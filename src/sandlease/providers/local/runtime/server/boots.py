@@ -68,20 +68,18 @@ class Boot:
             self._write_record(groups)
         self._require_snapshot()
 
-    def start(self, groups: dict[str, str], owner: list[int]) -> None:
+    def start(self, ids: Ids, groups: dict[str, str], owner: list[int]) -> None:
         """From here on the init needs no server, and a destroy may go ahead."""
-        joins: list[int] = []
-        oom: list[int] = []
+        fds: dict[str, list[int]] = {"joins": [], "cgroup": [], "oom": []}
         try:
-            cgroups.make(groups, self.plan, joins, oom)
+            cgroups.make(groups, self.plan, self._init.pid, ids.base, fds)
             with socket.socket(socket.AF_UNIX) as beacon:
                 with contextlib.suppress(OSError):  # anybody may take such a name
                     beacon.bind(layout.beacon(self.path))
                     beacon.listen()
-                fds = {"joins": joins, "oom": oom, "owner": owner, "beacon": [beacon.fileno()]}
-                self._init.tell({}, fds)
+                self._init.tell({}, fds | {"owner": owner, "beacon": [beacon.fileno()]})
         finally:
-            for opened in (joins, oom, self._lock):
+            for opened in (*fds.values(), self._lock):
                 wire.close_all(opened)
 
     def until_furnished(self) -> Task:

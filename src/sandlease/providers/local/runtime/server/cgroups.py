@@ -1,46 +1,109 @@
-"""Memory and CPU limits. Commands join these cgroups, while init and the caller stay outside."""
+"""Memory and CPU limits. Commands join these cgroups, while init and the caller stay outside.
+
+They lie beneath the fork server's own cgroup, whose limits therefore bind them too. On version 2 a
+cgroup with processes can't hand controllers down, so ours is divided first:
+
+    OWN/sandlease/main              every process that was in OWN, and so every init
+    OWN/sandlease/sandlease-KEY     one sandbox's commands
+"""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import os
+import time
 
-from .. import layout, wire
+from .. import layout, linux, wire
 
 _PERIOD = 100_000
 _CONTROLLERS = {"memory": "memory", "cpus": "cpu"}
+_BRANCH, _LEAF = "/sandlease", "/main"  # host/scopes.py knows these too
+_UNITS = (".service", ".scope", ".slice")
+_DELEGATE = "Under systemd, run it from a login or give its service `Delegate=yes`"
 
 
-def choose(key: str, limits: wire.Message) -> dict[str, str]:
-    """Where the cgroup for each limit that is set would go. Nothing is made yet."""
+def choose(key: str, limits: wire.Message, no_scope: str) -> dict[str, str]:
+    """Where the cgroup for each limit that is set would go. Nothing is made yet.
+
+    `no_scope` says why this process is still in a cgroup that systemd manages, if it is.
+    """
     wanted = [option for option in _CONTROLLERS if limits.get(option)]
-    if not wanted:
-        return {}
-    own = _own_cgroups()
-    # A process is in one cgroup of version 2, so that one must have all their controllers.
-    unified = {_CONTROLLERS[option] for option in wanted} - set(own)
+    own = _own_cgroups() if wanted else {}
     chosen = {}
     for option in wanted:
-        parent = own.get(_CONTROLLERS[option]) or _delegated(own.get(""), unified)
-        if parent is None or not os.access(parent, os.W_OK):
+        controller = _CONTROLLERS[option]
+        if parent := own.get(controller):
+            obstacle = _unwritable(parent, "Run it as root")
+        elif unified := own.get("", "").removesuffix(_BRANCH + _LEAF):
+            parent, obstacle = unified + _BRANCH, _obstacle(unified, controller, no_scope)
+        else:
+            obstacle = f"no {controller} cgroup is mounted. Mount one at /sys/fs/cgroup"
+        if obstacle:
             raise wire.Refusal(
-                "Unsupported",
-                f"{option} can't be limited, since no cgroup with the {_CONTROLLERS[option]} "
-                "controller is delegated to this user. Start the program with "
-                "`systemd-run --user --scope -p Delegate=yes`, or as root, or use docker",
+                "Unsupported", f"{option} can't be limited, since {obstacle}, or use docker"
             )
         chosen[option] = f"{parent}/sandlease-{key}"
     return chosen
 
 
-def make(chosen: dict[str, str], limits: wire.Message, joins: list[int], oom: list[int]) -> None:
-    """Add the files that a process joins by to `joins`, and the count of kills to `oom`."""
+def _obstacle(own: str, controller: str, no_scope: str) -> str | None:
+    if no_scope:
+        return (
+            f"systemd gave no scope ({no_scope}). Install dbus-user-session and log in again, give "
+            "this program's service `Delegate=yes`"
+        )
+    top = _way_down(own, controller)[0]
+    if controller not in _read(top, "cgroup.controllers"):
+        return (
+            f"{top} lacks the {controller} controller. Add it to `Delegate=` of this program's "
+            "service, which for a login is user@.service"
+        )
+    return _unwritable(top, _DELEGATE)
+
+
+def _unwritable(path: str, fix: str) -> str | None:
+    if os.access(path, os.W_OK):
+        return None
+    if os.statvfs(path).f_flag & os.ST_RDONLY:
+        return (
+            f"{path} is read-only. Start a container with --privileged, or a service without "
+            "`ProtectControlGroups=yes`"
+        )
+    return f"this user may not write to the cgroup {path}. {fix}"
+
+
+def _way_down(own: str, controller: str) -> list[str]:
+    """The cgroups that must hand the controller down, ending with ours. None is above our unit."""
+    way = [own]
+    while (
+        controller not in _read(way[0], "cgroup.controllers")
+        and not way[0].endswith(_UNITS)
+        and _is_v2(parent := os.path.dirname(way[0]))
+        and not parent.endswith(".slice")
+    ):
+        way.insert(0, parent)
+    return way
+
+
+def make(
+    chosen: dict[str, str], limits: wire.Message, init: int, uid: int, fds: dict[str, list[int]]
+) -> None:
+    """Make them for this init, which runs as `uid`, and add what it needs of them to `fds`."""
     for path in set(chosen.values()):
+        branch = os.path.dirname(path)
+        if unified := _is_v2(os.path.dirname(branch)):
+            _divide(branch, [_CONTROLLERS[each] for each in chosen if chosen[each] == path], init)
         os.mkdir(path)
-        # Moving one thread spares the pause of the whole kernel that moving a process takes.
-        member_list = "cgroup.procs" if _is_v2(path) else "tasks"
-        joins.append(os.open(f"{path}/{member_list}", os.O_WRONLY))
+        if unified:
+            # Init clones into it and freezes it, and the kernel goes by the ids that it has then.
+            for file in (f"{branch}/cgroup.procs", f"{path}/cgroup.procs", f"{path}/cgroup.freeze"):
+                os.chown(file, uid, -1)
+            # A mount of its own, so that `..` leads nowhere if a path ever passes through it.
+            fds["cgroup"].append(linux.copy_tree(path, linux.NO_EXEC))
+        else:
+            # Moving one thread spares the pause of the whole kernel that moving a process takes.
+            fds["joins"].append(os.open(f"{path}/tasks", os.O_WRONLY))
     if path := chosen.get("memory", ""):
         size = limits["memory"]
         if _is_v2(path):
@@ -51,7 +114,7 @@ def make(chosen: dict[str, str], limits: wire.Message, joins: list[int], oom: li
             _set(path, "memory.memsw.limit_in_bytes", size, optional=True)
             _set(path, "memory.swappiness", 0)
         events = "memory.events" if _is_v2(path) else "memory.oom_control"
-        oom.append(os.open(f"{path}/{events}", os.O_RDONLY))
+        fds["oom"].append(os.open(f"{path}/{events}", os.O_RDONLY))
     if path := chosen.get("cpus", ""):
         quota = round(limits["cpus"] * _PERIOD)
         if _is_v2(path):
@@ -61,10 +124,57 @@ def make(chosen: dict[str, str], limits: wire.Message, joins: list[int], oom: li
             _set(path, "cpu.cfs_quota_us", quota)
 
 
+def _divide(branch: str, controllers: list[str], init: int) -> None:
+    """Have `branch` hand these controllers down. Other programs may be doing the same."""
+    own, leaf = os.path.dirname(branch), branch + _LEAF
+    try:
+        os.makedirs(leaf, exist_ok=True)
+        for controller in set(controllers) - set(_read(branch, "cgroup.subtree_control")):
+            *above, _ = _way_down(own, controller)
+            for path in above:
+                layout.write_text(f"{path}/cgroup.subtree_control", f"+{controller}")
+            _empty_and_enable(own, leaf, controller)
+            layout.write_text(f"{branch}/cgroup.subtree_control", f"+{controller}")
+        if not layout.read_text(f"/proc/{init}/cgroup").endswith(f"{_BRANCH}{_LEAF}\n"):
+            layout.write_text(f"{leaf}/cgroup.procs", str(init))
+    except OSError as error:
+        if error.errno not in (errno.EBUSY, errno.EOPNOTSUPP):
+            raise
+        raise wire.Refusal(
+            "Unsupported",
+            f"limits can't be set, since {own} or a cgroup above it holds processes that can't be "
+            "moved. Start the program in a cgroup of its own, or use docker",
+        ) from None
+
+
+def _empty_and_enable(own: str, leaf: str, controller: str) -> None:
+    # The machine's root cgroup may hold processes, and it alone has no type.
+    must_be_empty = os.path.exists(f"{own}/cgroup.type")
+    for tries_left in reversed(range(100)):  # one may fork, or be exiting, as it is moved
+        # With a process left, the kernel would accept `cpu` and then allow only threads beneath.
+        members = _read(own, "cgroup.procs") if must_be_empty else []
+        for pid in set(members) - {"0"}:  # which stands for those in other pid namespaces
+            with contextlib.suppress(ProcessLookupError):
+                layout.write_text(f"{leaf}/cgroup.procs", pid)
+        try:
+            if members:
+                raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+            return layout.write_text(f"{own}/cgroup.subtree_control", f"+{controller}")
+        except OSError as error:
+            if error.errno != errno.EBUSY or not tries_left:
+                raise
+        time.sleep(0.005)
+    return None
+
+
 def remove(paths: list[str]) -> None:
     for path in paths:
         with contextlib.suppress(FileNotFoundError):
             os.rmdir(path)
+
+
+def _read(path: str, name: str) -> list[str]:
+    return layout.read_text(f"{path}/{name}").split()
 
 
 def _set(path: str, name: str, value: int | str, optional: bool = False) -> None:
@@ -102,12 +212,3 @@ def _own_cgroups() -> dict[str, str]:
             if controller in member_of and f"{path}/".startswith(f"{root}/"):
                 own[controller] = mount_point + path.removeprefix(root)
     return own
-
-
-def _delegated(path: str | None, controllers: set[str]) -> str | None:
-    """The nearest cgroup of version 2, from ours upwards, whose children get these controllers."""
-    while path and _is_v2(path) and os.access(f"{path}/cgroup.procs", os.W_OK):
-        if controllers <= set(layout.read_text(f"{path}/cgroup.subtree_control").split()):
-            return path
-        path = os.path.dirname(path)
-    return None

@@ -10,7 +10,7 @@ import sys
 
 from .. import linux, wire
 from ..loop import Loop
-from . import drives, sandboxes, snapshots, spares, trees
+from . import cgroups, drives, sandboxes, snapshots, spares, trees
 from .jobs import in_background
 from .nursery import Nursery
 
@@ -42,11 +42,11 @@ def serve(ids: Ids) -> None:
         os.write(complaints, wire.failure(error)["message"].encode())
         os._exit(1)
     caller: list[int] = []
-    wire.receive_some(requests, 1, caller)
+    no_scope = wire.receive_some(requests, 4096, caller)[1:].decode()
     requests.send(b".")
     os.close(complaints)
 
-    Server(requests, caller[0], ids, nursery).run()
+    Server(requests, caller[0], ids, nursery, no_scope).run()
     os._exit(0)
 
 
@@ -67,13 +67,16 @@ def _forget_inheritance(ids: Ids) -> None:
 
 
 class Server:
-    def __init__(self, requests: socket.socket, caller: int, ids: Ids, nursery: Nursery) -> None:
+    def __init__(
+        self, requests: socket.socket, caller: int, ids: Ids, nursery: Nursery, no_scope: str
+    ) -> None:
         self._caller = caller
         self._requests = requests
         self._ids = ids
         self._loop = Loop()
         self._spares = spares.Spares(self._loop, ids, nursery)
-        self._booter = sandboxes.Booter(ids, nursery, self._spares)
+        self._booter = sandboxes.Booter(ids, nursery, self._spares, no_scope)
+        self._no_scope = no_scope
         self._was_busy = True
 
     def run(self) -> None:
@@ -116,8 +119,11 @@ class Server:
             if wire.has_hung_up(client) or wire.is_readable(self._caller):
                 raise wire.Refusal("ProviderUnavailable", "the request was withdrawn")
 
-        folder = request["folder"]
+        folder = request.get("folder", "")
         match request["op"]:
+            case "check_limits":
+                cgroups.choose("", request, self._no_scope)
+                wire.send(client, {})
             case "boot":
                 yield from self._booter.boot(client, request, fds, check_wanted)
             case "destroy":

@@ -21,10 +21,11 @@ if TYPE_CHECKING:
 
 
 class Booter:
-    def __init__(self, ids: Ids, nursery: Nursery, spares: Spares) -> None:
+    def __init__(self, ids: Ids, nursery: Nursery, spares: Spares, no_scope: str) -> None:
         self._ids = ids
         self._nursery = nursery
         self._spares = spares
+        self._no_scope = no_scope
 
     def boot(
         self,
@@ -34,7 +35,7 @@ class Booter:
         check_wanted: Callable[[], None],
     ) -> Task:
         path, plan, again = request["folder"], request["plan"], request["again"]
-        groups = cgroups.choose(os.path.basename(path), plan)
+        groups = cgroups.choose(os.path.basename(path), plan, self._no_scope)
         spare = None if again else self._spares.take(plan, path)
         if not (spare or again):
             jobs.make_folder(path, check_wanted)
@@ -53,7 +54,7 @@ class Booter:
                 spare.claim(groups)
             else:
                 yield from boot.furnish(self._ids, self._nursery, groups, again)
-            boot.start(groups, owner)
+            boot.start(self._ids, groups, owner)
             yield from boot.until_furnished()
             wire.send(client, {})
         if not again:
