@@ -10,6 +10,7 @@ WORKERS = 4
 # The tests under one of these paths run in one worker, so their engine starts once, and they start
 # in this order, the longest first. Every other file is a group of its own, and comes after them.
 GROUPS = (
+    "tests/systemd/",
     "tests/kubernetes/",
     "tests/docker/",
     "tests/integrations/",
