@@ -62,6 +62,7 @@ def error_of(problem: Problem) -> errors.SandleaseError | OSError:
 def _ours(problem: Problem) -> errors.SandleaseError:
     error = _CLASSES.get(problem.code, errors.SandleaseError)(problem.message)
     error.code, error.retryable = problem.code, problem.retryable
+    error.never_ran = problem.never_ran
     if isinstance(error, errors.SandboxGone):
         error.cause = problem.cause
     elif isinstance(error, errors.CommandError) and problem.result:

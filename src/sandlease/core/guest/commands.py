@@ -144,8 +144,9 @@ async def start(
     def forbid_retry(_: object, error: BaseException | None, __: object) -> None:
         # Some providers learn only from its stream that there was no room for it.
         had_no_room = isinstance(error, LimitReached) and error.never_ran
-        if may_have_begun and isinstance(error, SandleaseError) and not had_no_room:
-            error.retryable = error.never_ran = False
+        if isinstance(error, SandleaseError):
+            error.never_ran = had_no_room or not may_have_begun  # a server tells its client
+            error.retryable &= error.never_ran
 
     async def once() -> Process:
         nonlocal may_have_begun

@@ -105,8 +105,9 @@ class Client:
             ) and any(name == b"retry-after" for name, _ in response.headers)
             if not (was_turned_away and is_replayable and time.monotonic() < give_up_at):
                 refusal = error_of(problem or self._not_ours(response))
-                if starts_command and problem and isinstance(refusal, SandleaseError):
-                    refusal.never_ran = problem.never_ran or problem.retryable
+                if problem and isinstance(refusal, SandleaseError):
+                    # That a kill or a write was turned away says nothing of its command.
+                    refusal.never_ran = starts_command and (problem.never_ran or problem.retryable)
                 raise refusal
             await anyio.sleep(random.uniform(0.05, 1))
 
