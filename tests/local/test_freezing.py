@@ -29,9 +29,7 @@ def test_a_job_in_tmux_stays_in_the_foreground(freeze):
     require_programs("tmux")
     with Sandbox.ephemeral() as box:
         duration = marker()
-        box.run(
-            f"tmux new -d bash; tmux send 'sleep {duration}; echo $? >status' Enter", check=True
-        )
+        box.run(f"tmux new -d; tmux send 'sleep {duration}; echo $? >status' Enter", check=True)
         (job,) = wait_until(lambda: sleeping(duration), "the job's start")
         for _ in range(5):
             freeze(box)

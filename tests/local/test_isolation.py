@@ -187,6 +187,12 @@ def test_dev_is_minimal_and_proc_is_masked(box):
     assert box.run("ls /proc/self/fd").stdout.split() == ["0", "1", "2", "3"]
 
 
+def test_no_command_starts_in_a_folder_that_init_holds_open():
+    with Sandbox.ephemeral() as box:
+        codes = {box.run(["true"], cwd=f"/proc/self/fd/{n}").exit_code for n in range(3, 40)}
+        assert codes == {126}
+
+
 FORK_UNTIL_REFUSED = """
 import os, signal, sys
 made = 0

@@ -169,6 +169,7 @@ def _spawn(
     try:
         accounts.become(user, for_good=False)
         os.chdir(request["cwd"])
+        os.getcwd()  # fails outside the guest's root, where our /proc/self/fd can lead
         path = next(_candidates(argv[0], env))
         pid = os.posix_spawn(path, argv, env, file_actions=redirections, setsid=True, setsigmask=())
     except (OSError, ValueError, StopIteration, NotImplementedError):  # conda's has no setsid
