@@ -50,7 +50,7 @@ def test_a_cached_setup_whose_files_are_lost_is_run_again(home):
     def token():
         with Sandbox.ephemeral(setup="head -c9 /dev/urandom >token", cache_setup=True) as box:
             assert box.errors == []
-            return box.files.read("token")
+            return box.files.read_bytes("token")
 
     first = token()
     [folder] = home.glob("local/snapshots/*")

@@ -43,6 +43,11 @@ def run(source):
         assert program.wait() == 0
 
 
+def delete(home):
+    """Again if need be, since a warden that has just started writes in it."""
+    wait_until(lambda: shutil.rmtree(home, ignore_errors=True) or not home.exists(), "its removal")
+
+
 def lost(**env):
     listed = json.loads(sandlease("lost", "ls", "--json", **env).stdout)
     return sorted((each["kind"], each["name"] or "", each["recoverable"]) for each in listed)
@@ -155,7 +160,7 @@ def test_a_deleted_home_strands_nothing_and_its_live_owners_are_seen_out(home, v
     with Program(source) as owner:
         owned = f"sl-{owner.line().removeprefix('sb-')}-1"
         [warden] = wardens(home)
-        shutil.rmtree(home)
+        delete(home)
         wait_until(lambda: vendor.inventory().keys() == {owned, "sl-foreign-1"}, "the deletes")
     wait_until(lambda: is_dead(warden), "the warden's leaving")
     assert (vendor.inventory().keys(), home.exists()) == ({"sl-foreign-1"}, False)
@@ -180,7 +185,7 @@ def test_destroy_still_destroys_after_the_home_is_deleted(
     """
     with Program(source) as owner:
         owner.line()
-        shutil.rmtree(home)
+        delete(home)
         owner.tell()
         assert owner.line() == "deleted"
         assert (running(marker), vendor.inventory()) == ([], {})

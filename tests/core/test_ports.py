@@ -61,7 +61,7 @@ def test_with_no_descriptor_left_each_call_works_or_names_that_cause(home):
             "create": lambda: Sandbox.create().destroy(),
             "connect": lambda: Sandbox.connect("dev"),
             "list": lambda: list(Sandbox.list()),
-            "read": lambda: box.files.read("/etc/passwd"),
+            "read": lambda: box.files.read_bytes("/etc/passwd"),
             "forward": lambda: box.forward(80).close(),
             "renew": lambda: box.renew("1h"),
             "refresh": box.refresh,

@@ -93,7 +93,8 @@ class Backups:
 
     def _read(self, name: str, kind: type[T]) -> T | None:
         try:
-            return msgspec.json.decode(self._path(name).read_bytes(), type=kind)
+            # Not strictly, since SQLite gives numbers for booleans.
+            return msgspec.json.decode(self._path(name).read_bytes(), type=kind, strict=False)
         except (FileNotFoundError, msgspec.DecodeError):
             return None
 
