@@ -35,7 +35,7 @@ ANSWERS = {
 async def test_a_registrys_bad_answer_is_one_of_our_errors(name):
     answers, words = ANSWERS[name]
     with pytest.raises((ImageRefused, ProviderUnavailable), match=words):
-        await ask_for_manifest(answers, [])
+        await ask_for_manifest(answers, [], set())
 
 
 def test_a_registry_named_in_bad_punycode_is_refused():
