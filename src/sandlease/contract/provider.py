@@ -145,6 +145,10 @@ class Provider(_Settings, ABC):
         """
         return None
 
+    async def prepare_for(self, spec: Spec) -> str | None:
+        """Override this too if what is built depends on more than the image, such as on sizes."""
+        return await self.prepare(spec.image)
+
     async def watch(self, ref: Ref) -> AsyncGenerator[None]:
         """Yield once when watching has begun, then whenever `inspect` may have news."""
         while True:

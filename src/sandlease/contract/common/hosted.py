@@ -62,6 +62,9 @@ class Account(ABC):
     async def check(self) -> None:
         return
 
+    async def prepare_for(self, spec: Spec) -> str | None:
+        return await self.prepare(spec.image)
+
     async def aclose(self) -> None:
         return
 
@@ -110,6 +113,9 @@ class HostedProvider(Provider):
 
     async def prepare(self, image: Image | None) -> str | None:
         return await (await self._account()).prepare(image)
+
+    async def prepare_for(self, spec: Spec) -> str | None:
+        return await (await self._account()).prepare_for(spec)
 
     async def create(self, request: Request) -> Created:
         return await (await self._account()).create(request)

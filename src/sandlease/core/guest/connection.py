@@ -18,7 +18,7 @@ from sandlease.core.context import Core
 from sandlease.core.guest.traffic import Traffic
 from sandlease.core.lifecycle import deadlines, health, teardown
 from sandlease.core.lifecycle.health import Boot
-from sandlease.core.lifecycle.leases import end_if_over, holding
+from sandlease.core.lifecycle.leases import end_if_over, holding, keep_deadline
 from sandlease.errors import (
     InvalidArgument,
     LedgerError,
@@ -31,7 +31,7 @@ from sandlease.errors import (
 )
 from sandlease.host import descriptors
 from sandlease.ledger import history, sandboxes
-from sandlease.ledger.rows import LEASES, PRESENCE, Presence
+from sandlease.ledger.rows import LEASES, PRESENCE, RESOURCES, Presence
 from sandlease.ledger.sandboxes import Record
 from sandlease.ledger.table import Db, new_id
 from sandlease.model.spec import Network
@@ -224,6 +224,13 @@ class Connection:
                     await (self.provider.pause if paused else self.provider.resume)(self.ref)
                     status = "paused" if paused else "running"
                     await self.core.ledger.write(sandboxes.change, self.id, status=status)
+                    if not paused:  # A resume starts the provider's own deadline afresh.
+                        await self.core.ledger.write(
+                            RESOURCES.update, "key = ?", held.key, deadline_goal="resumed"
+                        )
+        if not paused:
+            with contextlib.suppress(ProviderUnavailable):  # the warden tries again
+                await keep_deadline(self.core, self.bound, self.id)
         await self.change()
 
     async def set_network(self, network: Network) -> None:

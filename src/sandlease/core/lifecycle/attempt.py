@@ -49,7 +49,7 @@ class Attempt:
         if isinstance(member, Bound):
             await protect(self.guard, member)
         bound = await screen(member, spec)
-        image_id = spec.snapshot or self.claim or await bound.provider.prepare(spec.image)
+        image_id = spec.snapshot or self.claim or await bound.provider.prepare_for(spec)
         if not (spec.cache_setup and spec.setup and image_id):
             return Served(bound, await self._create(bound, spec, number), spec.setup, None)
 
