@@ -1,6 +1,9 @@
+import contextlib
+
 from sandlease import Sandbox
+from sandlease.errors import SandboxGone
 from sandlease.testing import ProviderConformance
-from tests.support.kubernetes import job_name
+from tests.support.kubernetes import job_name, wait_gently
 
 
 def policy_of(cluster, box):
@@ -17,6 +20,14 @@ class TestKubernetes(ProviderConformance):
     """The test cluster accepts a NetworkPolicy but enforces none, so three checks read it."""
 
     cleanup_seconds = 90
+
+    def test_the_disk_limit_holds(self, options):
+        """The kubelet looks now and then, so the write succeeds and the pod is ended after it."""
+        with Sandbox.ephemeral(**options, disk="8MiB") as box:
+            with contextlib.suppress(SandboxGone):
+                box.run("dd if=/dev/zero of=hog bs=1048576 count=16")
+            wait_gently(lambda: Sandbox.get(box.id).status == "failed", "the eviction", 240)
+        assert [(e.code, e.fatal) for e in Sandbox.get(box.id).errors] == [("DISK_FULL", True)]
 
     def test_the_network_is_off_unless_asked(self, cluster, box):
         assert policy_of(cluster, box) == []

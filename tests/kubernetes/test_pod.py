@@ -11,6 +11,7 @@ from sandlease import Drive, DriveMount, Sandbox
 from sandlease.errors import NoProviderAvailable, Unsupported
 from tests.support import images
 from tests.support.kubernetes import SECOND_RUNTIME, job_name, wait_gently
+from tests.support.kubernetes.daemons import RESOLVER
 from tests.support.registry import Registry
 
 TOKEN = secrets.token_hex(8)
@@ -130,6 +131,32 @@ def test_a_pulled_image_keeps_its_user_workdir_and_variables(cluster, tmp_path):
             assert said == "app\n/home/app\nkept, not ours to change\n"
             with pytest.raises(Unsupported, match="runs as uid 1000"):
                 box.run(["true"], user="root")
+
+
+def test_only_a_workdir_that_is_made_for_the_user_is_the_users(provider):
+    drive = Drive.create("below", provider=provider)
+    for workdir, owner in (("/etc", "root"), ("/new/work", "app")):
+        drives = [f"below:{workdir}/drive/data:ro"]
+        with Sandbox.ephemeral(
+            provider=provider, user="app", workdir=workdir, drives=drives
+        ) as box:
+            assert box.run("stat -c %U .", check=True).stdout == f"{owner}\n"
+    drive.delete()
+
+
+@pytest.mark.parametrize("nameservers", [[], ["192.0.2.53"]])
+def test_a_public_network_reaches_the_pods_own_resolver_on_port_53_only(cluster, nameservers):
+    (resolver,) = nameservers or [RESOLVER]
+    provider = cluster.provider(**({"nameservers": nameservers} if nameservers else {}))
+    with Sandbox.ephemeral(provider=provider, network="public") as box:
+        assert f"nameserver {resolver}\n" in box.files.read_text("/etc/resolv.conf")
+        ours = {"labelSelector": f"sandlease/key={job_name(box)}"}
+        rules = [
+            r for each in cluster.list("networkpolicies", **ours) for r in each["spec"]["egress"]
+        ]
+    ports = [{"protocol": "UDP", "port": 53}, {"protocol": "TCP", "port": 53}]
+    assert {"to": [{"ipBlock": {"cidr": f"{resolver}/32"}}], "ports": ports} in rules
+    assert cluster.list("networkpolicies", **ours) == []
 
 
 def test_run_as_meets_the_restricted_standard(cluster):

@@ -50,6 +50,7 @@ cni = {{ bin_dir = "/usr/lib/cni", conf_dir = "{folder}/cni" }}
 containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
 containerd.runtimes.{second}.runtime_type = "io.containerd.runc.v2"
 """
+RESOLVER = "10.77.0.10"  # Nothing answers there.
 
 
 def flags(**options):
@@ -147,6 +148,7 @@ def start_kubelet(node, name, folder, kubeconfig):
         "authentication": {"x509": {"clientCAFile": str(folder / "ca.crt")}},
         "tlsCertFile": str(folder / "server.crt"),
         "tlsPrivateKeyFile": str(folder / "server.key"),
+        "clusterDNS": [RESOLVER],
         "cgroupDriver": "cgroupfs",
         "cgroupRoot": node.cgroup,
         "failCgroupV1": False,

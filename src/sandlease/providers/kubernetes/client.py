@@ -30,6 +30,7 @@ R = TypeVar("R")
 Query = list[tuple[str, str]]
 
 _ATTEMPTS = 4
+_CONTENDED_ATTEMPTS = 12
 _PAGE = 500
 _WATCH_SECONDS = 240
 _REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30, connect=10)
@@ -40,8 +41,12 @@ class Absent(ProviderUnavailable):
     """The API server itself said that there is no such object."""
 
 
-class Conflict(ProviderUnavailable):
+class _AlreadyExists(ProviderUnavailable):
     pass
+
+
+class _Conflict(Throttled):
+    """Another request got in first, as when many creates update one ResourceQuota's count."""
 
 
 class _Unauthorized(CredentialsRejected):
@@ -97,7 +102,7 @@ class Client:
     async def create(self, kind: type[T], manifest: dict[str, Any]) -> T:
         try:
             return await self._call(kind, "POST", self._url(kind), body=manifest)
-        except Conflict:
+        except _AlreadyExists:
             # No name is used twice, so this is our own attempt whose reply was lost.
             named = [("fieldSelector", f"metadata.name={manifest['metadata']['name']}")]
             for made in (await self.list(kind, named)).items:
@@ -191,13 +196,17 @@ class Client:
                     async with await self._send(method, url, params=query, data=data) as response:
                         answer: Any = await response.read()
                     return answer if shape is bytes else msgspec.json.decode(answer, type=shape)
-            except (Absent, Conflict, CredentialsRejected, QuotaExceeded):
+            except (Absent, _AlreadyExists, CredentialsRejected, QuotaExceeded):
                 raise
+            except _Conflict as error:
+                if attempt >= _CONTENDED_ATTEMPTS:
+                    raise Throttled(f"the cluster at {self.server} is busy: {error}") from None
+                await anyio.sleep(random.uniform(0, 0.1 * attempt))
             except ProviderUnavailable as error:
                 unreachable = isinstance(
                     error.__cause__, aiohttp.ClientConnectorError | TimeoutError
                 )
-                if unreachable or attempt == _ATTEMPTS:
+                if unreachable or attempt >= _ATTEMPTS:
                     raise
                 pause = 1.0 if isinstance(error, Throttled) else 0.1
                 await anyio.sleep(pause * attempt * random.uniform(1, 2))
@@ -279,7 +288,7 @@ class Client:
         if status.reason == "NotFound":
             return Absent(f"the cluster at {self.server} says: {message}")
         if code == 409:
-            return Conflict(message)
+            return (_AlreadyExists if status.reason == "AlreadyExists" else _Conflict)(message)
         if code == 429:
             return Throttled(f"the cluster at {self.server} is overloaded: {message}")
         if code in (400, 403, 413, 422) and status.reason:

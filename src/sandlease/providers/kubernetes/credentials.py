@@ -81,14 +81,18 @@ def _tls_context(cluster: Cluster, certificate: bytes, key: bytes) -> ssl.SSLCon
     else:
         tls.load_default_certs()
     if certificate:
-        with _nameless_file(certificate + b"\n" + key) as path:
-            tls.load_cert_chain(path, password="")  # Without one, OpenSSL would prompt for it.
+        with _nameless_file(certificate) as chain, _nameless_file(key or certificate) as private:
+            # Without a password, OpenSSL would prompt for one.
+            tls.load_cert_chain(chain, private, password="")
     return tls
 
 
 @contextlib.contextmanager
 def _nameless_file(content: bytes) -> Iterator[str]:
-    """`ssl` reads keys only from a path. This one can't outlive the process."""
+    """`ssl` reads keys only from a path. This one can't outlive the process.
+
+    It is good for one read, since on macOS every open of it shares one offset.
+    """
     with tempfile.TemporaryFile() as file:
         file.write(content)
         file.seek(0)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from anyio.abc import ByteStream
 
 from sandlease.contract import Command, Output, Process
+from sandlease.contract.common.starting import before_the_command
 from sandlease.contract.shell import Shell
 from sandlease.contract.shell.scripts import SH
 from sandlease.errors import ProviderUnavailable, SandboxGone, SandleaseError
@@ -69,7 +70,9 @@ class Guest:
         query = [("command", word) for word in scripts.launcher(command, farewell)]
         query += [("container", Pod.CONTAINER), ("stdin", "true"), ("stdout", "true")]
         query.append(("tty" if command.terminal else "stderr", "true"))
-        channels = await self._connect("exec", query, "v5.channel.k8s.io")
+        # The launcher runs nothing until it has read the command from the open connection.
+        with before_the_command():
+            channels = await self._connect("exec", query, "v5.channel.k8s.io")
         raw = PodExec(channels, farewell, self._explain)
         try:
             await raw.launch(command)

@@ -10,7 +10,7 @@ import anyio
 
 from sandlease.contract import Created, Ref, Request, State
 from sandlease.errors import ProviderUnavailable, SandboxGone, SandleaseError, Unsupported
-from sandlease.providers.kubernetes import manifests, scripts, state
+from sandlease.providers.kubernetes import manifests, network, scripts, state
 from sandlease.providers.kubernetes.client import Absent, Client, Query
 from sandlease.providers.kubernetes.guest import Guest
 from sandlease.providers.kubernetes.mirror import Mirror
@@ -71,7 +71,12 @@ class Jobs:
 
         pod = await self._wait_until_running(request)
         ref = Ref(key, request.ref.ledger, pod.metadata.name)
-        workdir = await self._read_workdir(ref)
+        workdir, resolvers = await self._read_report(ref)
+        if network.has_dns(request.spec.network):
+            policy = manifests.resolver_policy(
+                request, job, self._settings.nameservers or resolvers
+            )
+            await self.client.create(NetworkPolicy, policy)
         expires_at = lifetime and asked_at + lifetime
         if lifetime != request.lifetime:
             expires_at = await self.renew(ref, request.lifetime)
@@ -189,8 +194,8 @@ class Jobs:
             return True
         return False
 
-    async def _read_workdir(self, ref: Ref) -> str:
-        """Init has nearly always reported by the time that the cluster calls the pod running."""
+    async def _read_report(self, ref: Ref) -> tuple[str, list[str]]:
+        """The pod's workdir and resolvers, which init has nearly always reported by now."""
         pod, pause = await self._pod_name(ref), 0.05
         while not (report := scripts.INIT_REPORT.search(await self.client.log(pod))):
             if await self._dies_within(ref, pause):
@@ -201,7 +206,7 @@ class Jobs:
             raise Unsupported(said)
         if code or not said.startswith("/"):
             raise ProviderUnavailable(f"making the pod's workdir failed with the code {code}")
-        return said
+        return said, scripts.RESOLVER_REPORT.findall(report.string, 0, report.start())
 
     async def _wait_until_pod_is_gone(self, ref: Ref) -> None:
         mirror, give_up_at = self._pods(ref), anyio.current_time() + _REMOVAL_SECONDS

@@ -83,11 +83,16 @@ def secret(request: Request, owner: Job) -> Manifest:
 
 
 def network_policy(request: Request, owner: Job) -> Manifest:
-    pod = {"podSelector": {"matchLabels": {LABELS.key: request.ref.key}}}
-    return {
-        "metadata": _metadata(request.ref, owner),
-        "spec": pod | network.traffic_rules(request.spec.network),
-    }
+    return _policy(request.ref, owner, request.ref.key, network.traffic_rules(request.spec.network))
+
+
+def resolver_policy(request: Request, owner: Job, resolvers: list[str]) -> Manifest:
+    return _policy(request.ref, owner, f"{request.ref.key}-dns", network.resolver_rules(resolvers))
+
+
+def _policy(ref: Ref, owner: Job, name: str, rules: Manifest) -> Manifest:
+    pod = {"podSelector": {"matchLabels": {LABELS.key: ref.key}}}
+    return {"metadata": _metadata(ref, owner) | {"name": name}, "spec": pod | rules}
 
 
 def volume_claim(drive: Ref, settings: Settings) -> Manifest:
@@ -122,7 +127,8 @@ def _pod(request: Request, settings: Settings) -> Manifest:
         "labelSelector": {"matchLabels": {LABELS.ledger: request.ref.ledger}},
     }
     claims = sorted({request.drives[mount.drive].key for mount in request.spec.drives})
-    return {
+    dns = {"dnsPolicy": "None", "dnsConfig": {"nameservers": settings.nameservers}}
+    return (dns if settings.nameservers else {}) | {
         "restartPolicy": "Never",
         # Zero would drop the pod from the API while its processes still run.
         "terminationGracePeriodSeconds": 1,
@@ -159,6 +165,8 @@ def _container(request: Request, settings: Settings) -> Manifest:
         resources["cpu"] = f"{max(1, round(spec.cpus * 1000))}m"
     if spec.memory:
         resources["memory"] = str(spec.memory)
+    if spec.disk:
+        resources["ephemeral-storage"] = str(spec.disk)
     kept = [] if settings.pod_ids else _ROOT_CAPABILITIES
     return {
         "name": Pod.CONTAINER,

@@ -50,6 +50,7 @@ class KubernetesProvider(Settings):
             Capability.PTY,
             Capability.CPUS,
             Capability.MEMORY,
+            Capability.DISK,
             Capability.PUBLIC_NETWORK,
             Capability.ALLOW_LIST,
             Capability.PORTS,

@@ -64,28 +64,38 @@ SANDLEASE_MODES=$(terminal -g) && terminal raw -echo ||
     {{ echo "a terminal needs stty in the image"; exit {REFUSED}; }}
 """
 
-# Takes a user or "", a workdir or "", and the writable drives. Prints the workdir.
+# Takes a user or "", a workdir or "", and the drives as "rw:PATH" or "ro:PATH". Prints the workdir,
+# which is the user's only if it is made here.
 _FURNISH = f"""
 uid= switch=
 if [ "$1" ]; then {_FIND_USER}
 fi
 given=$2 workdir=${{2:-$PWD}}
 shift 2
-[ $# = 0 ] || chmod a+rwx "$@" 2>/dev/null
-usable() {{
+for drive; do case $drive in rw:*) chmod a+rwx "${{drive#rw:}}" 2>/dev/null;; esac; done
+leads_only_to_drives() (
+    folder=$1 found=
+    shift
+    for drive; do case ${{drive#??:}} in "$folder") exit 0;; "$folder"/*) found=1;; esac; done
+    [ "$found" ] || exit
+    for entry in "$folder"/* "$folder"/.[!.]* "$folder"/..?*; do
+        [ ! -e "$entry" ] && [ ! -L "$entry" ] || leads_only_to_drives "$entry" "$@" || exit
+    done
+)
+exists() {{
+    # The runtime has made the folders above a drive, on our behalf.
+    [ ! -d "$workdir" ] || leads_only_to_drives "$workdir" "$@" || return 0
     mkdir -p "$workdir" 2>/dev/null || return
-    $switch {SH} -c '[ -w "$0" ]' "$workdir" || chown "$uid:$gid" "$workdir" 2>/dev/null
-    $switch {SH} -c '[ -w "$0" ]' "$workdir"
+    [ -z "$switch" ] || $switch {SH} -c '[ -w "$0" ]' "$workdir" ||
+        chown "$uid:$gid" "$workdir" 2>/dev/null || :
 }}
 if [ "$given" ]; then
-    usable || [ -d "$workdir" ] || {{
+    exists "$@" || {{
         echo "its pod runs as uid $(id -u), which can't make the workdir $workdir"
         exit {REFUSED}
     }}
 elif [ "$workdir" = / ]; then
-    for workdir in /workspace /tmp/workspace /; do usable && break; done
-else
-    usable
+    for workdir in /workspace /tmp/workspace /; do exists "$@" && break; done
 fi
 printf %s "$workdir"
 """
@@ -96,11 +106,15 @@ _INIT = f"""
 {HELPER_ENVIRONMENT}
 command -v sleep >/dev/null || exit 127
 trap 'exit 143' TERM
+[ -r /etc/resolv.conf ] && while read -r word address _; do
+    [ "$word" != nameserver ] || printf 'resolver %s\\n' "$address"
+done </etc/resolv.conf
 said=$({_FURNISH})
 printf 'furnished %d <%s>\\n' $? "$said"
 while :; do sleep 86400 & wait; done
 """
 INIT_REPORT = re.compile(r"^furnished (\d+) <(.*)>$", re.MULTILINE | re.DOTALL)
+RESOLVER_REPORT = re.compile(r"^resolver (\S+)$", re.MULTILINE)
 
 # Takes a port as four hex digits. Fails unless something listens there for loopback or for all.
 LISTENS = r"""
@@ -124,8 +138,8 @@ show usage_nsec cpuacct/cpuacct.usage || while read -r line; do echo "$line"; do
 
 
 def init(spec: Spec) -> list[str]:
-    """The argv of the pod's main process, which makes the workdir and the drives writable."""
-    drives = [mount.target for mount in spec.drives if not mount.read_only]
+    """The argv of the pod's main process, which makes the workdir and opens up the drives."""
+    drives = [f"{'ro' if mount.read_only else 'rw'}:{mount.target}" for mount in spec.drives]
     return [SH, "-c", _INIT, "sh", spec.user or "", spec.workdir or "", *drives]
 
 

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from sandlease.contract import Provider
 from sandlease.errors import InvalidArgument, InvalidSettings, Unsupported
 from sandlease.model.spec import Isolation
-from sandlease.model.units import parse_size
+from sandlease.model.units import Seconds, parse_size
 
 _LEVELS: tuple[Isolation, ...] = get_args(Isolation)
 
@@ -31,6 +31,8 @@ class Settings(Provider):
     tolerations: list[dict[str, str | int]] = field(default_factory=list)
     wait_for_nodes: bool = False
     """Wait for an autoscaler, in place of failing, when no node can take a pod."""
+    nameservers: list[str] = field(default_factory=list)
+    """The addresses of resolvers to use in place of the cluster's."""
 
     storage_class: str | None = None
     drive_size: str = "10GiB"
@@ -38,9 +40,9 @@ class Settings(Provider):
 
     keep_finished: int = 300
     """Seconds for which the cluster keeps the Job of a dead sandbox, and so its cause of death."""
-    create_timeout: float = 300.0  # It includes the node's pull.
-    rolling_deadline: float | None = 600.0
-    settling_time: float = 10.0
+    create_timeout: Seconds = 300.0  # It includes the node's pull.
+    rolling_deadline: Seconds | None = 600.0
+    settling_time: Seconds = 10.0
 
     def __post_init__(self) -> None:
         self.pod_ids = None if self.run_as is None else _parse_ids(self.run_as)

@@ -17,6 +17,9 @@ _BAD_IMAGE = ("InvalidImageName", "ErrImageNeverPull")
 _PULL_FAILED = ("ErrImagePull", "ImagePullBackOff", "RegistryUnavailable")
 _NO_SUCH_IMAGE = re.compile(r"not ?found|denied|unauthorized|forbidden|unknown|no match", re.I)
 _NO_ROOM = re.compile(r"Insufficient|Too many pods|^OutOf")
+_OVER_DISK_LIMIT = re.compile(
+    r"ephemeral local storage usage exceeds|local ephemeral storage limit"
+)
 _PASSING = re.compile(r"unbound immediate|pull QPS exceeded|cache: timed out")
 
 
@@ -69,6 +72,8 @@ def _own_cause(pod: Pod) -> Fault | None:
         if disruption.reason == "DeletionByPodGC" or _silence_of_node(pod):
             return _fault("NODE_LOST", f"its node {node} was lost")
         return _fault("EVICTED", f"it was evicted from {node}", disruption.message)
+    if status.reason == "Evicted" and _OVER_DISK_LIMIT.search(status.message):
+        return _fault("DISK_FULL", f"its node {node} ended it for going over its disk limit")
     if status.reason:
         return _fault("EVICTED", f"its node {node} ended it ({status.reason})", status.message)
     ended = pod.container.terminated
@@ -141,7 +146,8 @@ def why_job_wont_start(warning: Event) -> SandleaseError | None:
     if warning.reason == "FailedCreate" and "exceeded quota" in detail:
         return QuotaExceeded(detail)
     if warning.reason == "FailedCreate" and re.search("forbidden|is invalid|denied", detail):
-        if "service account" in detail:  # A new namespace gets its own within seconds.
+        # A new namespace gets its account, and a new quota its count, within seconds.
+        if "service account" in detail or "status unknown for quota" in detail:
             return None
         advice = ". Set the provider's run_as" if "runAsNonRoot" in detail else ""
         return Unsupported(f"the cluster refused the pod: {detail}{advice}")
