@@ -1,15 +1,19 @@
 """What every hosted provider must survive, with nothing left on the bill."""
 
 import contextlib
+import dataclasses
 import logging
 import os
+import secrets
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 from sandlease import Sandbox
+from sandlease.contract import Ref, Request, Spec
 from sandlease.errors import (
     CleanupFailed,
     CredentialsRejected,
@@ -18,11 +22,13 @@ from sandlease.errors import (
     Throttled,
     Unsupported,
 )
+from sandlease.testing.inventory import Inventory
 from sandlease.testing.owner import other_process
 from tests.support.machine import kill_wardens
 from tests.support.waiting import wait_until
 
 PATIENCE = 120
+LIFETIME = 20
 
 
 def abandon(home):
@@ -40,6 +46,22 @@ def refusal_of(provider, **options):
         Sandbox.create(provider=provider, **options)
     (reason,) = refused.value.reasons.values()
     return reason
+
+
+def check_that_only_a_refused_command_is_retryable(vendor, provider):
+    """For a vendor whose commands start with one HTTP request."""
+    with Sandbox.ephemeral(provider=provider) as box:
+        box.run(": >runs", check=True)
+        for fault, retryable in (
+            ({"hiccups": {"start": 429}}, True),
+            ({"hiccups": {"start": 502}}, False),
+            ({"drop_start_reply": True}, False),
+        ):
+            with vendor.faults.on(**fault), pytest.raises(ProviderUnavailable) as failure:
+                box.run("echo ran >>runs")
+            assert failure.value.retryable is retryable
+        wait_until(lambda: box.files.read_text("runs"), "the command", PATIENCE)
+        assert box.files.read_text("runs") == "ran\n"
 
 
 @pytest.mark.filterwarnings("ignore::sandlease.errors.CleanupWarning")
@@ -106,6 +128,20 @@ class FaultScenarios:
             reason = refusal_of(provider, **spec, workdir="/proc/nowhere")
             assert (type(reason), "workdir" in str(reason)) == (Unsupported, True)
             assert not added()
+
+    def test_a_lost_machines_sandbox_goes_at_the_rolling_deadline(self, provider, spec, added):
+        """Nothing is left here to renew or delete it, as this asks the provider alone."""
+        assert provider.rolling_deadline <= 600
+        ref = Ref(f"lost-{secrets.token_hex(4)}", "lost")
+
+        async def create(provider):
+            await provider.prepare(None)
+            return await provider.create(Request(ref=ref, spec=Spec(**spec), lifetime=LIFETIME))
+
+        hasty = dataclasses.replace(provider, create_timeout=LIFETIME)
+        with Inventory.open(hasty, 0) as inventory:
+            assert inventory.ask(create).expires_at < time.time() + LIFETIME + 5
+        wait_until(lambda: not added(), "the deadline", PATIENCE)
 
     def test_a_refused_delete_is_reported_and_retried(self, vendor, provider, spec, added):
         box = Sandbox.create(provider=provider, **spec)

@@ -17,7 +17,12 @@ from sandlease.errors import (
 from sandlease.providers.blaxel import BlaxelProvider
 from sandlease.testing import ProviderConformance
 from tests.hosted.live import is_live
-from tests.hosted.scenarios import FaultScenarios, abandon, refusal_of
+from tests.hosted.scenarios import (
+    FaultScenarios,
+    abandon,
+    check_that_only_a_refused_command_is_retryable,
+    refusal_of,
+)
 from tests.support.machine import Program
 from tests.support.requirements import require_modules
 from tests.support.servers import Site
@@ -79,7 +84,16 @@ class TestConformance(ProviderConformance):
 
 
 class TestFaults(FaultScenarios):
-    pass
+    def test_only_a_refused_command_is_retryable(self, vendor, provider):
+        check_that_only_a_refused_command_is_retryable(vendor, provider)
+
+
+def test_a_guest_that_is_still_starting_or_waking_is_waited_for(vendor, provider, monkeypatch):
+    monkeypatch.setattr(vendor, "early_requests", 3)
+    with Sandbox.ephemeral(provider=provider) as box:
+        monkeypatch.setattr(vendor, "standby_requests", 3)
+        assert box.run("echo ran >>runs; cat runs").stdout == "ran\n"
+        assert vendor.early_requests == vendor.standby_requests == 0
 
 
 def test_blaxels_errors_become_the_history_in_order(vendor, provider):

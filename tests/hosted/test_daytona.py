@@ -19,7 +19,12 @@ from sandlease.errors import (
 from sandlease.providers.daytona import DaytonaProvider
 from sandlease.testing import ProviderConformance
 from tests.hosted.live import is_live
-from tests.hosted.scenarios import FaultScenarios, abandon, refusal_of
+from tests.hosted.scenarios import (
+    FaultScenarios,
+    abandon,
+    check_that_only_a_refused_command_is_retryable,
+    refusal_of,
+)
 from tests.support.machine import Program
 from tests.support.requirements import require_modules, require_root
 from tests.support.servers import Site
@@ -55,6 +60,7 @@ class TestConformance(ProviderConformance):
     bulk_bytes = 1 << 20
     many_files = 100
     memory_limit = 1 << 30
+    disk_limit = 1 << 30
     cpu_limit = 1
 
     @pytest.fixture(scope="class")
@@ -80,6 +86,14 @@ class TestConformance(ProviderConformance):
         assert asked["cpu"] == asked["cores_max"] == 1.5
         return None
 
+    def test_the_disk_limit_holds(self, request, options):
+        """As for memory."""
+        if is_live(request, "daytona"):
+            return super().test_the_disk_limit_holds(options)
+        asked = request_for(request.getfixturevalue("vendor"), **options, disk="5GiB")
+        assert asked["disk_mib"] == asked["disk_max_mib"] == 5120
+        return None
+
     def test_a_drive_outlives_its_sandboxes(self, provider, options):
         """A disk volume has no read-only mount, so that is refused."""
         name = f"drive-{secrets.token_hex(4)}"
@@ -96,7 +110,8 @@ class TestConformance(ProviderConformance):
 
 
 class TestFaults(FaultScenarios):
-    pass
+    def test_only_a_refused_command_is_retryable(self, vendor, provider):
+        check_that_only_a_refused_command_is_retryable(vendor, provider)
 
 
 @pytest.fixture(scope="module")
@@ -196,6 +211,13 @@ def test_a_drive_whose_reply_was_lost_is_deleted(vendor, provider):
 def test_a_full_quota_is_not_taken_for_throttling(vendor, provider, monkeypatch):
     monkeypatch.setattr(vendor, "over_quota", True)
     assert type(refusal_of(provider)) is QuotaExceeded
+
+
+def test_a_feature_that_is_not_enabled_is_not_blamed_on_the_key(vendor, provider, monkeypatch):
+    monkeypatch.setattr(vendor, "has_linux", False)
+    reason = refusal_of(provider)
+    assert type(reason) is Unsupported
+    assert "Linux sandboxes are not enabled. Ask Daytona" in str(reason)
 
 
 def test_a_missing_key_names_its_variable(vendor, monkeypatch):

@@ -9,14 +9,17 @@ import re
 import secrets
 import threading
 import time
+import tomllib
+from pathlib import Path
 
 import httpx
 import pytest
 
-from sandlease import Drive, Sandbox
+from sandlease import Drive, Sandbox, Snapshot
 from sandlease.errors import (
     CredentialsRejected,
     ImageRefused,
+    ProviderUnavailable,
     QuotaExceeded,
     Unsupported,
 )
@@ -51,6 +54,7 @@ class Front(http.server.ThreadingHTTPServer):
         self.sandbox_url, self.secret, self.origin = server.url, server.token, server.client()
         self.faults, self.seen, self.canned = Faults(), [], {}
         self.templates = Templates(self.url)
+        self.has_filesystem_snapshots, self.rebooted, self.has_processes = True, set(), {}
 
     def records(self):
         return self.origin.get("/v1/sandboxes").json()["items"]
@@ -85,8 +89,27 @@ class Front(http.server.ThreadingHTTPServer):
             return answer
         # The server builds no templates, so `base` stands in for any that was built here.
         body = re.sub(rb'"sandlease-[0-9a-f]{24}"', b'"base"', body)
+        if not self.has_filesystem_snapshots:
+            return self.with_memory(line, method, path, headers, body)
         answer = self.origin.request(method, path, headers=headers, content=body)
         return None if operation == "create" and self.faults.drop_create_reply else answer
+
+    def with_memory(self, line, method, path, headers, body):
+        """The server's snapshots never have memory, so this only notes which would."""
+        asked = json.loads(body or "{}")
+        sandbox = path.split("/")[-2]
+        if line.endswith("/pause") and asked.pop("memory", True) is False:
+            self.rebooted.add(sandbox)
+        elif re.match("POST .*/snapshots$", line):
+            if asked.get("memory") is False:
+                return httpx.Response(400, json=failure(400, "not enabled for this team"))
+            if asked["name"] in self.has_processes:  # E2B replaces it, and the server can't
+                self.has_processes[asked["name"]] = sandbox not in self.rebooted
+                return httpx.Response(201, json={"snapshotID": asked["name"], "names": []})
+            self.has_processes[asked["name"]] = sandbox not in self.rebooted
+        return self.origin.request(
+            method, path, headers=headers, content=body and json.dumps(asked)
+        )
 
 
 class Relay(http.server.BaseHTTPRequestHandler):
@@ -213,6 +236,57 @@ class TestFaults(FaultScenarios):
             assert box.expires_at.timestamp() - time.time() == pytest.approx(theirs, abs=60)
             box.destroy()
 
+    def test_a_resume_leaves_the_deadline_rolling(self, vendor, provider):
+        with Sandbox.ephemeral(provider=provider) as box:
+            box.pause()
+            box.resume()
+            assert vendor.records()[0]["expires_in"] <= 300
+
+    @pytest.mark.parametrize("image", [None, "example.com/sized:1"])
+    def test_a_template_is_built_once_for_each_size(self, vendor, provider, image, monkeypatch):
+        require(refusal(memory="64MiB", cpus=1) is None, "needs a cgroup of its own")
+        for memory in ("256MiB", "256MiB", "384MiB"):
+            Sandbox.create(provider=provider, image=image, cpus=1, memory=memory).destroy()
+        built = [(each["cpuCount"], each["memoryMB"]) for each in vendor.sent("POST /v3/templates")]
+        assert built == [(1, 256), (1, 384)]
+        assert vendor.templates.builds[-1].get("fromTemplate") == (None if image else "base")
+
+        monkeypatch.setattr(vendor.templates, "error", "no such size")
+        hasty = dataclasses.replace(provider, create_timeout=0.001)  # which a build isn't under
+        assert "no such size" in str(refusal_of(hasty, image=image, memory="129MiB"))
+
+    def test_a_team_without_filesystem_snapshots_gets_one_without_processes(
+        self, vendor, provider, added, monkeypatch
+    ):
+        monkeypatch.setattr(vendor, "has_filesystem_snapshots", False)
+        with Sandbox.ephemeral(provider=provider, network="public") as box:
+            box.files.write("/tmp/kept", "yes")
+            with (
+                vendor.answering("POST .*/pause$", 400, failure(400, "no reboots")),
+                pytest.raises(Unsupported, match="no reboots"),
+            ):
+                box.snapshot("failed")
+            assert len(added()) == 1
+            vendor.has_processes.clear()
+            box.snapshot("files")
+            assert len(added()) == 1
+        assert list(vendor.has_processes.values()) == [False]
+        assert vendor.sent(CREATE)[-1]["network"]["denyOut"] == ["0.0.0.0/0"]
+        with Sandbox.ephemeral(provider=provider, snapshot="files") as copy:
+            assert copy.files.read_text("/tmp/kept") == "yes"
+        Snapshot.delete("files")
+
+    def test_a_command_is_retryable_if_e2b_was_never_reached(self, vendor, provider):
+        with Sandbox.ephemeral(provider=provider) as box:
+            box.disconnect()
+            with (
+                Sandbox.connect(box.id) as again,
+                vendor.faults.on(refusals={"get": 500}),
+                pytest.raises(ProviderUnavailable) as failed,
+            ):
+                again.run("true")
+        assert failed.value.retryable
+
     def test_an_image_is_built_once_and_a_failed_build_does_not_count(
         self, vendor, provider, monkeypatch
     ):
@@ -269,3 +343,11 @@ class TestFaults(FaultScenarios):
         assert type(reason) is ImageRefused
         assert named in str(reason)
         assert not vendor.sent("POST /v3/templates")
+
+
+def test_the_extra_admits_the_sdks_later_minor_releases():
+    from packaging.requirements import Requirement
+
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    (pin,) = map(Requirement, project["optional-dependencies"]["e2b"])
+    assert ["2.99" in pin.specifier, "3.0" in pin.specifier] == [True, False]

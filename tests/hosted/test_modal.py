@@ -1,5 +1,6 @@
 """The provider and the real SDK, against a gRPC stand-in on loopback."""
 
+import contextlib
 import dataclasses
 import os
 import subprocess
@@ -92,14 +93,52 @@ class TestFaults(FaultScenarios):
     def provider(self, vendor):
         return provider_for(vendor)
 
-    def test_a_sandbox_gets_its_shape_and_a_fixed_deadline(self, vendor, provider):
+    def test_a_sandbox_gets_its_shape_and_modals_longest_timeout(self, vendor, provider):
         for isolation, runtime in (("process", "gvisor"), ("vm", "vm")):
             with Sandbox.ephemeral(provider=provider, isolation=isolation) as box:
                 machine = newest(vendor)
                 assert machine.record["definition"].runtime == runtime
                 assert machine.record["definition"].timeout_secs == 86400
+                assert box.expires_at.timestamp() < time.time() + 600
+                box.detach()
                 box.renew("48h")
                 assert 0 <= machine.deadline - box.expires_at.timestamp() < 60
+                box.adopt()
+
+    def test_the_watchdog_spares_what_is_renewed_or_persistent(self, vendor, provider):
+        provider = dataclasses.replace(provider, rolling_deadline=30)
+        with (
+            Sandbox.ephemeral(provider=provider) as owned,
+            Sandbox.create(provider=provider) as kept,
+        ):
+            kept.detach()
+            try:
+                for box in (owned, kept):
+                    box.run("rm -rf /tmp/* /dev/shm/*")
+                first = owned.expires_at.timestamp()
+                wait_until(lambda: time.time() > first + 12, "the first deadline", 120)
+                for box in (owned, kept):
+                    assert box.run("echo alive").stdout == "alive\n"
+                    assert not Sandbox.get(box.id).errors
+            finally:
+                kept.destroy()
+
+    def test_the_watchdogs_exit_is_a_passed_deadline(self, vendor, provider):
+        with Sandbox.ephemeral(provider=provider) as box, Inventory.open(provider, 0) as inventory:
+            machine, (ref,) = newest(vendor), inventory.listing().values()
+            with contextlib.suppress(SandboxGone):
+                inventory.ask(lambda provider: provider.renew(ref, 1))
+            wait_until(lambda: machine.deleted, "the watchdog", 120)
+            with pytest.raises(SandboxGone, match="nothing renewed") as gone:
+                box.run("true")
+        assert gone.value.cause.code == "DEADLINE_PASSED"
+
+    def test_a_command_whose_reply_was_lost_runs_once(self, vendor, provider):
+        with Sandbox.ephemeral(provider=provider) as box:
+            with vendor.faults.on(drop_start_reply=True):
+                box.run("echo ran >>runs", check=True)
+                assert not vendor.faults.drop_start_reply
+            assert box.files.read_text("runs") == "ran\n"
 
     @pytest.mark.parametrize(
         ("reason", "code"),

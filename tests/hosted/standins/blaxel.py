@@ -62,6 +62,10 @@ class Blaxel(WebVendor):
     has_firewall = True
     has_permissions = True
     cut_logs = False
+    early_requests = 0
+    """How many of a guest's next requests come before its agent is up."""
+    standby_requests = 0
+    """How many the gateway turns back, and says so, while a guest wakes."""
     lost_reply = None
     """The operation, "build" or "create_drive", that is done but never answered."""
 
@@ -91,6 +95,7 @@ class Blaxel(WebVendor):
             web.get("/drives/{name}", self.on_get_drive),
             web.delete("/drives/{name}", self.on_delete_drive),
             web.post("/guest/{name}/drives/mount", self.on_mount),
+            web.get("/guest/{name}/health", self.on_health),
             web.post("/guest/{name}/process", self.on_start),
             web.get(process, self.on_process),
             web.get(f"{process}/logs/stream", self.on_logs),
@@ -105,6 +110,9 @@ class Blaxel(WebVendor):
         return said == [f"Bearer {self.secret}", WORKSPACE]
 
     def error_body(self, request, refused):
+        if refused.details:
+            said = {"code": refused.code, "message": refused.message, "status": refused.status}
+            return {"error": said | refused.details}
         if (request.method, request.path) == ("POST", "/sandboxes"):
             return models.SandboxError(code=refused.code, message=refused.message).to_dict()
         return models.Error(error=refused.message, code=refused.status).to_dict()
@@ -248,7 +256,12 @@ class Blaxel(WebVendor):
                 return rule["mode"]
         return None
 
+    async def on_health(self, request):
+        self._reach_the_agent()
+        return {"status": "ok"}
+
     async def on_start(self, request):
+        self._reach_the_agent()
         body = await valid(request, ProcessRequest)
         assert (body["keepAlive"], body["timeout"]) == (True, 0)
         command = Command(
@@ -293,6 +306,15 @@ class Blaxel(WebVendor):
         if not await self._program(request).write(data):
             raise Refused(409, "CONFLICT", "stdin is closed")
         return {"message": "done", "path": ""}
+
+    def _reach_the_agent(self):
+        if self.early_requests:
+            self.early_requests -= 1
+            raise Refused(502, "BAD_GATEWAY")
+        if self.standby_requests:
+            self.standby_requests -= 1
+            proof = {"dispatch_state": "not_dispatched", "safe_to_retry_request": True}
+            raise Refused(404, "WORKLOAD_UNAVAILABLE", origin="platform", **proof)
 
     def _machine(self, request):
         if machine := self.machines.get(request.match_info["name"]):

@@ -50,6 +50,8 @@ def network_of(policy):
 
 
 class Daytona(WebVendor):
+    has_linux = True
+
     def __init__(self, folder):
         super().__init__(folder)
         self.images = {}
@@ -107,6 +109,8 @@ class Daytona(WebVendor):
         body = await valid(request, api.CreateSandboxRequest)
         key = request.headers["Idempotency-Key"]
         machine = next((m for m in self.billed() if m.record["key"] == key), None)
+        if not self.has_linux:
+            raise Refused(403, "FEATURE_NOT_ENABLED", "Linux sandboxes are not enabled")
         if self.over_quota:
             raise Refused(429, "LIMIT_EXCEEDED", "too many sandboxes")
         if machine is None:

@@ -21,6 +21,8 @@ class Templates:
         self.url = url
         self.tags = {}
         """By name. As at E2B, a name exists before its build has succeeded."""
+        self.sizes = {}
+        """By name. A sandbox can't have another size than its template."""
         self.builds = []
         self.uploaded = []
         self.error = None
@@ -29,12 +31,16 @@ class Templates:
     def answer(self, method, path, body):
         """None for a request that isn't about a build."""
         match method, *map(unquote, urlsplit(path).path.split("/")[1:]):
+            case "POST", "v2", "sandboxes" if not self._fits(json.loads(body)):
+                return httpx.Response(400, json={"code": 400, "message": "its size is fixed"})
             case "GET", "templates", "aliases", name if name in self.tags:
                 return httpx.Response(200, json={"templateID": name, "public": False})
             case "GET", "templates", "aliases", _:
                 return httpx.Response(404, json={"code": 404, "message": "no such template"})
             case "POST", "v3", "templates":
-                name = valid(models.TemplateBuildRequestV3, body).name
+                request = valid(models.TemplateBuildRequestV3, body)
+                name = request.name
+                self.sizes[name] = request.cpu_count or 2, request.memory_mb or 1024
                 self.tags.setdefault(name, ["default"])
                 lists = {"names": [name], "tags": ["default"], "aliases": [name]}
                 ids = {"templateID": name, "buildID": "b"}
@@ -63,3 +69,8 @@ class Templates:
                 rest = {"buildID": str(uuid.uuid4()), "createdAt": "2026-01-01T00:00:00Z"}
                 return httpx.Response(200, json=[{"tag": tag} | rest for tag in self.tags[name]])
         return None
+
+    def _fits(self, create):
+        if size := ({"base": (2, 512)} | self.sizes).get(create["templateID"]):
+            return (create.get("cpuCount", size[0]), create.get("memoryMB", size[1])) == size
+        return True

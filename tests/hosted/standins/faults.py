@@ -10,6 +10,8 @@ class Faults:
         """How often each operation was asked for."""
         self.drop_create_reply = False
         """Make the sandbox, and then hang up without a word."""
+        self.drop_start_reply = False
+        """Start the next command, and then hang up without a word."""
         self.listing_lags = False
         """A sandbox that is made meanwhile stays out of listings until this is over."""
         self.refusals = {}

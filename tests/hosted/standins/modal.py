@@ -72,6 +72,16 @@ class Modal(Vendor):
             machine.record.setdefault("ending", (reason, message))
             await self.delete(machine)
 
+    async def run_main_process(self, machine, argv):
+        async def end_with(run):
+            await run.pump
+            if not machine.deleted and "ending" not in machine.record:
+                machine.record["exit_code"] = run.code
+                await self.end(machine, "failed" if run.code else "exited")
+
+        run = Run(await self.local.start(machine.ref, Command(argv=argv, cwd="/")))
+        machine.record["main"] = asyncio.create_task(end_with(run))
+
     def machine(self, id):
         if id not in self.machines:
             raise GRPCError(Status.NOT_FOUND, f"No Sandbox with ID {id!r} found")
@@ -218,6 +228,7 @@ class ControlPlane(partly(api_grpc.ModalClientBase)):
             cpus=definition.resources.milli_cpu_max / 1000 or None,
             memory=definition.resources.memory_mb_max << 20 or None,
         )
+        await vendor.run_main_process(machine, tuple(definition.entrypoint_args))
         if vendor.faults.stillborn:
             await vendor.end(machine, vendor.faults.stillborn)
         if vendor.faults.drop_create_reply:
@@ -262,6 +273,7 @@ class ControlPlane(partly(api_grpc.ModalClientBase)):
                 state="STATE_TERMINATED" if machine.deleted else "STATE_TERMINATING",
                 termination_reason=f"TERMINATION_REASON_{ending[0].upper()}",
                 message=ending[1],
+                exit_code=machine.record.get("exit_code"),
                 is_running=not machine.deleted,
             )
         elif machine.booted.done():
@@ -340,6 +352,8 @@ class CommandRouter(partly(task_command_router_grpc.TaskCommandRouterBase)):
     @rpc()
     async def TaskExecStart(self, request):
         machine = self.vendor.running(request.task_id)
+        if request.exec_id in self.vendor.execs:  # which is the request's idempotency key
+            return router.TaskExecStartResponse()
         env = dict(request.env)
         for source in request.secret_sources:
             env |= source.env.contents
@@ -355,6 +369,9 @@ class CommandRouter(partly(task_command_router_grpc.TaskCommandRouterBase)):
         except SandleaseError as error:
             raise GRPCError(Status.FAILED_PRECONDITION, str(error)) from error
         self.vendor.execs[request.exec_id] = Run(process)
+        if self.vendor.faults.drop_start_reply:
+            self.vendor.faults.drop_start_reply = False
+            return None
         return router.TaskExecStartResponse()
 
     @rpc()

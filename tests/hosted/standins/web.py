@@ -15,8 +15,8 @@ PAGE_SIZE = 2
 
 
 class Refused(Exception):
-    def __init__(self, status, code, message="refused by the stand-in"):
-        self.status, self.code, self.message = status, code, message
+    def __init__(self, status, code, message="refused by the stand-in", **details):
+        self.status, self.code, self.message, self.details = status, code, message, details
 
 
 class WebVendor(Vendor):
@@ -58,6 +58,9 @@ class WebVendor(Vendor):
             self.complaints.append(f"{request.method} {request.path}: {traceback.format_exc()}")
             raise
         if operation == "create" and self.faults.drop_create_reply:
+            hang_up(request)
+        if operation == "start" and self.faults.drop_start_reply:
+            self.faults.drop_start_reply = False
             hang_up(request)
         return response if isinstance(response, web.StreamResponse) else web.json_response(response)
 

@@ -11,6 +11,7 @@ import httpx
 
 from sandlease.contract import Command, Created, Ref, Request, State
 from sandlease.contract.common.hosted import LABELS, Account, resubmitting
+from sandlease.contract.common.starting import before_the_command
 from sandlease.contract.common.waiting import Backoff, patiently
 from sandlease.contract.common.workdir import make_workdir
 from sandlease.contract.shell import Exec, Shell
@@ -21,6 +22,7 @@ from sandlease.providers.blaxel.drives import Drives, access_labels, mount_drive
 from sandlease.providers.blaxel.exec import BlaxelExec
 from sandlease.providers.blaxel.failures import (
     ignoring,
+    once_awake,
     raise_if_refused,
     state_of,
     translated,
@@ -91,10 +93,14 @@ class BlaxelAccount(Account):
             )
         self._guest_urls[ref.key, ref.ledger] = record["metadata"]["url"]
         expires_at = _granted(record, deadline)
-        if spec.drives:
-            guest = self._connect(sdk.GuestClient, record["metadata"]["url"])
-            async with contextlib.aclosing(guest.get_async_httpx_client()):
-                await mount_drives(guest, spec, request.drives)
+        guest = self._connect(sdk.GuestClient, record["metadata"]["url"])
+        async with contextlib.aclosing(guest.get_async_httpx_client()):
+            # A sandbox counts as deployed a little before its agent answers.
+            with translated(), ignoring(404):
+                await once_awake(
+                    lambda: guest.get_async_httpx_client().get("/health"), is_harmless=True
+                )
+            await mount_drives(guest, spec, request.drives)
         workdir = await make_workdir(Shell(functools.partial(self.open_exec, ref)), spec)
         return Created(workdir=workdir, native=ref.key, isolation="vm", expires_at=expires_at)
 
@@ -145,7 +151,8 @@ class BlaxelAccount(Account):
     async def open_exec(self, ref: Ref, command: Command) -> Exec:
         url = self._guest_urls.get((ref.key, ref.ledger))
         if url is None:
-            url = (await self._existing(ref))["metadata"]["url"]
+            with before_the_command():
+                url = (await self._existing(ref))["metadata"]["url"]
             self._guest_urls[ref.key, ref.ledger] = url
         client = self._connect(sdk.GuestClient, url)
         return await BlaxelExec.open(client, command, functools.partial(self._explained, ref))

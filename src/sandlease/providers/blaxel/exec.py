@@ -12,9 +12,16 @@ import msgspec
 
 from sandlease.contract import Command, Exit, Output
 from sandlease.contract.common.exec import StreamedExec, pieces
+from sandlease.contract.common.starting import before_the_command
 from sandlease.errors import ProviderUnavailable, Unsupported
 from sandlease.providers.blaxel import sdk
-from sandlease.providers.blaxel.failures import Refused, ignoring
+from sandlease.providers.blaxel.failures import (
+    Refused,
+    ignoring,
+    once_awake,
+    translated,
+    was_not_served,
+)
 
 Explained = Callable[[], contextlib.AbstractAsyncContextManager[None]]
 
@@ -53,7 +60,10 @@ class BlaxelExec(StreamedExec):
         body = sdk.expect(sdk.ProcessRequest, sdk.ProcessRequest.from_dict(request))
         try:
             async with explained():
-                reply = await sdk.post_process.asyncio(client=client, body=body)
+                with before_the_command(was_not_served), translated():
+                    reply = await once_awake(
+                        lambda: sdk.post_process.asyncio(client=client, body=body)
+                    )
             client.get_async_httpx_client().timeout = _STDIN_TIMEOUT
             return cls(client, sdk.expect(sdk.ProcessResponse, reply).pid, explained)
         except BaseException:

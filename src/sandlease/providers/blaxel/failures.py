@@ -1,25 +1,33 @@
 """Blaxel's refusals as our errors, and its record of a sandbox as a state."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
+import anyio
 import httpx
 
 from sandlease.contract import Fault, State
 from sandlease.contract.common.refusals import one_line, refusal
+from sandlease.contract.common.starting import is_refusal
+from sandlease.contract.common.waiting import Backoff
 from sandlease.errors import ImageRefused, ProviderUnavailable
 from sandlease.providers.blaxel.options import CREDENTIALS_FIX
 
+T = TypeVar("T")
+
+_WAKING_SECONDS = 30
 _STARTING = ("UPLOADING", "BUILDING", "BUILT", "DEPLOYING", "UNARCHIVING")
 _MAX_ERROR_BYTES = 1 << 16
 
 
 class Refused(Exception):
-    def __init__(self, status: int, code: str, said: str) -> None:
+    def __init__(self, status: int, code: str, said: str, is_undelivered: bool) -> None:
         super().__init__(said)
         self.status, self.code = status, code
+        self.is_undelivered = is_undelivered
+        """The gateway vouches that the guest never got the request, which is worth repeating."""
 
 
 async def raise_if_refused(response: httpx.Response) -> None:
@@ -32,9 +40,37 @@ async def raise_if_refused(response: httpx.Response) -> None:
         if isinstance(fields.get("error"), dict):  # as its gateway words them
             fields = fields["error"]
         code, said = fields.get("code"), fields.get("message") or fields.get("error")
+        is_undelivered = (
+            fields.get("dispatch_state") == "not_dispatched"
+            and fields.get("safe_to_retry_request") is True
+        )
     except (ValueError, AttributeError):
-        code, said = None, None
-    raise Refused(response.status_code, str(code), str(said or response.reason_phrase))
+        code, said, is_undelivered = None, None, False
+    said = str(said or response.reason_phrase)
+    raise Refused(response.status_code, str(code), said, is_undelivered)
+
+
+def was_not_served(error: BaseException | None) -> bool:
+    if isinstance(error, Refused):
+        return error.is_undelivered or is_refusal(error.status)
+    return isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout)
+
+
+async def once_awake(ask: Callable[[], Awaitable[T]], *, is_harmless: bool = False) -> T:
+    """Wait for a guest whose agent isn't up yet, after a boot or standby.
+
+    A bare 502 can also follow a request that was served, so only a harmless one is then repeated.
+    """
+    backoff, give_up_at = Backoff(), anyio.current_time() + _WAKING_SECONDS
+    while True:
+        try:
+            return await ask()
+        except Refused as refused:
+            is_early = refused.status in (502, 503, 504) or refused.code == "WORKLOAD_UNAVAILABLE"
+            may_repeat = refused.is_undelivered or (is_harmless and is_early)
+            if not may_repeat or anyio.current_time() > give_up_at:
+                raise
+        await backoff.pause()
 
 
 @contextlib.contextmanager
@@ -59,7 +95,7 @@ def translated() -> Iterator[None]:
         quota = refused.code == "QUOTA_EXCEEDED"
         raise refusal(
             "Blaxel", refused.status, str(refused), fix=CREDENTIALS_FIX, quota=quota
-        ) from None
+        ) from refused
     except httpx.HTTPError as error:
         raise ProviderUnavailable(f"no answer from Blaxel: {error!r:.300}") from error
 

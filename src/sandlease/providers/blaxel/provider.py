@@ -10,6 +10,7 @@ from sandlease.contract import (
 from sandlease.contract.common.hosted import Account, HostedProvider
 from sandlease.contract.common.loading import needing_extra
 from sandlease.errors import CredentialsRejected, Unsupported
+from sandlease.model.units import Seconds
 from sandlease.providers.blaxel.options import CREDENTIALS_FIX, network_config
 
 
@@ -21,8 +22,8 @@ class BlaxelProvider(HostedProvider):
     region: str | None = None
     """Without it, BL_REGION, and then the nearest."""
     api_url: str = "https://api.blaxel.ai/v0"
-    rolling_deadline: float | None = 600.0
-    settling_time: float = 60.0
+    rolling_deadline: Seconds | None = 600.0
+    settling_time: Seconds = 60.0
 
     capabilities = frozenset(
         {

@@ -13,6 +13,7 @@ from sandlease.contract import Command, Created, Fault, Network, Ref, Request, S
 from sandlease.contract.common.hosted import LABELS, Account, capped, resubmitting
 from sandlease.contract.common.naming import dashed_name
 from sandlease.contract.common.refusals import one_line
+from sandlease.contract.common.starting import before_the_command
 from sandlease.contract.common.waiting import Backoff, patiently
 from sandlease.contract.common.workdir import make_workdir
 from sandlease.contract.shell import Exec, Shell
@@ -189,7 +190,9 @@ class DaytonaAccount(Account):
             await (await self._handle(ref)).resume()
 
     async def open_exec(self, ref: Ref, command: Command) -> Exec:
-        return await DaytonaExec.open(await self._handle(ref), command)
+        with before_the_command():
+            sandbox = await self._handle(ref)
+        return await DaytonaExec.open(sandbox, command)
 
     async def snapshot(self, ref: Ref, snapshot: Ref) -> str:
         return await self._images.capture(await self._handle(ref), snapshot)

@@ -12,8 +12,9 @@ from daytona import v2
 
 from sandlease.contract import Command, Exit, Output, Terminal
 from sandlease.contract.common.exec import StreamedExec, pieces
+from sandlease.contract.common.starting import before_the_command
 from sandlease.errors import ProviderUnavailable, SandboxGone, Unsupported
-from sandlease.providers.daytona.failures import translated_for_sandbox
+from sandlease.providers.daytona.failures import translated_for_sandbox, was_not_served
 
 _PIECE = 256 << 10
 _RECONNECTS = 3
@@ -27,7 +28,7 @@ class DaytonaExec(StreamedExec):
 
     @classmethod
     async def open(cls, sandbox: v2.AsyncSandbox, command: Command) -> Self:
-        with translated_for_sandbox():
+        with before_the_command(was_not_served), translated_for_sandbox():
             try:
                 return cls(await _start(sandbox, command))
             except v2.ProcessStartFailedError as error:

@@ -40,4 +40,6 @@ def resources(spec: Spec) -> dict[str, Any]:
         sizes["cpu"] = sizes["cpu_max"] = spec.cpus / 2  # one of its cores is two vCPUs
     if spec.memory:
         sizes["memory_mib"] = sizes["memory_max_mib"] = max(1, spec.memory >> 20)
+    if spec.disk:
+        sizes["disk_mib"] = sizes["disk_max_mib"] = max(1, spec.disk >> 20)
     return sizes

@@ -11,6 +11,7 @@ from sandlease.contract.common.hosted import Account, HostedProvider
 from sandlease.contract.common.loading import needing_extra
 from sandlease.contract.common.naming import fingerprint
 from sandlease.errors import CredentialsRejected, Unsupported
+from sandlease.model.units import Seconds
 from sandlease.providers.daytona.options import CREDENTIALS_FIX, network_policy, resources
 
 
@@ -23,10 +24,10 @@ class DaytonaProvider(HostedProvider):
     api_key: str | None = secret()
     """Without it, DAYTONA_API_KEY."""
     region: str | None = None
-    max_lifetime: float = 24 * 3600.0
+    max_lifetime: Seconds = 24 * 3600.0
     """The longest deadline to ask for. Daytona can't keep a sandbox without one."""
-    rolling_deadline: float | None = 600.0
-    settling_time: float = 120.0
+    rolling_deadline: Seconds | None = 600.0
+    settling_time: Seconds = 120.0
 
     capabilities = frozenset(
         {
@@ -34,6 +35,7 @@ class DaytonaProvider(HostedProvider):
             Capability.PTY,
             Capability.CPUS,
             Capability.MEMORY,
+            Capability.DISK,
             Capability.PUBLIC_NETWORK,
             Capability.ALLOW_LIST,
             Capability.SET_NETWORK,

@@ -15,22 +15,23 @@ from e2b.connection_config import ApiParams
 from sandlease.contract import Command, Created, Ref, Request, State
 from sandlease.contract.common.hosted import LABELS, Account, capped, resubmitting
 from sandlease.contract.common.naming import dashed_name
+from sandlease.contract.common.starting import before_the_command
 from sandlease.contract.common.waiting import patiently
 from sandlease.contract.shell import Exec, Shell
-from sandlease.errors import ProviderUnavailable, SandboxGone, SandboxPaused
+from sandlease.errors import ProviderUnavailable, SandboxGone, SandboxPaused, Unsupported
 from sandlease.model.image import Image
 from sandlease.model.records import Metrics
-from sandlease.model.spec import Network
+from sandlease.model.spec import Network, Spec
 from sandlease.providers.e2b.exec import EnvdExec
 from sandlease.providers.e2b.failures import as_ours, translated
-from sandlease.providers.e2b.images import ensure_template, template_name
+from sandlease.providers.e2b.images import BASE, Size, ensure_template, size_of, template_name
 from sandlease.providers.e2b.options import allowed_hosts
+from sandlease.providers.e2b.snapshots import save_files
 from sandlease.providers.e2b.workdir import make_workdir
 
 # The SDK's retries share one request's timeout, so a chain moves on within that.
 _REQUEST_TIMEOUT = 30.0
 _RETRIES = 2
-_SNAPSHOT_TIMEOUT = 1800.0
 
 
 class E2bAccount(Account):
@@ -68,26 +69,43 @@ class E2bAccount(Account):
             self._is_key_proven = True
 
     async def prepare(self, image: Image | None) -> str | None:
-        """A template is built for each image name or context's content, once for the account."""
-        if image is None:
+        return await self._prepare(image, Size())
+
+    async def prepare_for(self, spec: Spec) -> str | None:
+        return await self._prepare(spec.image, size_of(spec))
+
+    async def _prepare(self, image: Image | None, size: Size) -> str | None:
+        """A template is built for each size of an image or of a context's content, once for the
+        account. The user's own template is left as it is, since it may be resizable."""
+        if image is None and not (any(size) and self._template == BASE):
             return None
-        name = await anyio.to_thread.run_sync(template_name, image)
+        name = await anyio.to_thread.run_sync(template_name, image, size)
         async with self._building[name]:
             if name not in self._templates:
                 with translated():
                     await anyio.to_thread.run_sync(
-                        ensure_template, image, name, self._api, abandon_on_cancel=True
+                        ensure_template, image, size, name, self._api, abandon_on_cancel=True
                     )
                 self._templates.add(name)
         return name
 
     async def create(self, request: Request) -> Created:
         snapshot = request.snapshot
-        template = snapshot.native if snapshot else await self.prepare(request.spec.image)
+        template = snapshot.native if snapshot else await self.prepare_for(request.spec)
         handle = await self._submit(request, template or self._template)
         ref = Ref(request.ref.key, request.ref.ledger, handle.sandbox_id)
         self._handles[ref.key, ref.ledger] = handle
         info = await patiently(lambda: _first_look(handle))
+        # An older control plane drops the sizes of a create without a word.
+        got = Size(info.cpu_count, info.memory_mb)
+        if any(
+            asked not in (None, given)
+            for asked, given in zip(size_of(request.spec), got, strict=True)
+        ):
+            raise Unsupported(
+                f"E2B gave the sandbox its template's {got.cpu_count} cores and {got.memory_mb} MiB"
+                ": ask for those, or use an image, whose template is built to size"
+            )
         shell = Shell(functools.partial(self.open_exec, ref), passes_env=False)
         return Created(
             native=ref.native,
@@ -97,7 +115,7 @@ class E2bAccount(Account):
         )
 
     async def _submit(self, request: Request, template: str) -> AsyncSandbox:
-        ref, spec = request.ref, request.spec
+        ref, spec, size = request.ref, request.spec, size_of(request.spec)
         network = e2b.SandboxNetworkOpts(allow_public_traffic=False)
         if (hosts := allowed_hosts(spec.network)) is not None:
             network.update({"allow_out": hosts, "deny_out": [e2b.ALL_TRAFFIC]})
@@ -111,8 +129,8 @@ class E2bAccount(Account):
                 lifecycle={"on_timeout": "kill", "paused_retention": self._paused_retention},
                 volume_mounts={m.target: dashed_name(request.drives[m.drive]) for m in spec.drives},
                 idempotency_key=dashed_name(ref),
-                cpu_count=int(spec.cpus) if spec.cpus else None,
-                memory_mb=spec.memory and spec.memory >> 20,
+                cpu_count=size.cpu_count,
+                memory_mb=size.memory_mb,
                 **self._api,
             )
 
@@ -152,7 +170,7 @@ class E2bAccount(Account):
             await AsyncSandbox.pause(await self._id(ref), **self._api)
 
     async def resume(self, ref: Ref) -> None:
-        # The longest, since nothing renews a persistent one. A renewal shortens any other's.
+        # The longest, in case the renewal that follows fails.
         await self._connect(ref, self._timeout(None))
 
     async def set_network(self, ref: Ref, network: Network) -> None:
@@ -170,14 +188,11 @@ class E2bAccount(Account):
         return Metrics(memory_bytes=samples[-1].mem_used, disk_bytes=samples[-1].disk_used)
 
     async def snapshot(self, ref: Ref, snapshot: Ref) -> str:
-        patient: ApiParams = {**self._api, "request_timeout": _SNAPSHOT_TIMEOUT}
         with translated():
-            taken = await AsyncSandbox.create_snapshot(
-                await self._id(ref), dashed_name(snapshot), mode="filesystem", **patient
-            )
-        return taken.snapshot_id
+            return await save_files(await self._id(ref), snapshot, self._api)
 
     async def delete_snapshot(self, snapshot: Ref) -> None:
+        await self.destroy(Ref(snapshot.key, snapshot.ledger))  # the copy, if `save_files` left one
         with translated():
             await AsyncSandbox.delete_snapshot(dashed_name(snapshot), **self._api)
 
@@ -194,11 +209,12 @@ class E2bAccount(Account):
     async def open_exec(self, ref: Ref, command: Command) -> Exec:
         if (handle := self._handles.get((ref.key, ref.ledger))) is None:
             # Connecting would wake a paused sandbox, and lengthens a timeout to the one given.
-            info = await self._require(ref)
-            if info.state == "paused":
-                raise SandboxPaused("the sandbox is paused at E2B: resume it first")
-            left = math.floor(info.end_at.timestamp() - time.time())
-            handle = await self._connect(ref, max(1, left))
+            with before_the_command():
+                info = await self._require(ref)
+                if info.state == "paused":
+                    raise SandboxPaused("the sandbox is paused at E2B: resume it first")
+                left = math.floor(info.end_at.timestamp() - time.time())
+                handle = await self._connect(ref, max(1, left))
         return await EnvdExec.open(handle, command)
 
     def disconnect(self, ref: Ref) -> None:

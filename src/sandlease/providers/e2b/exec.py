@@ -23,12 +23,14 @@ from protobuf import Oneof
 
 from sandlease.contract import Command, Exit, Output, Terminal
 from sandlease.contract.common.exec import StreamedExec, pieces
+from sandlease.contract.common.starting import before_the_command
 from sandlease.errors import SandboxGone, Unsupported
 from sandlease.providers.e2b.failures import as_ours
 
 _PIECE = 1 << 20
 _KEEPALIVE = {"Keepalive-Ping-Interval": "50"}
 _NOBODY_READS = (Code.NOT_FOUND, Code.INTERNAL, Code.FAILED_PRECONDITION)
+_REFUSALS = (Code.RESOURCE_EXHAUSTED, Code.UNAUTHENTICATED, Code.PERMISSION_DENIED)
 _SIGNALS = {f"signal: {signal.strsignal(each)}".lower(): each for each in signal.Signals}
 
 
@@ -48,7 +50,8 @@ class EnvdExec(StreamedExec):
             raise Unsupported(f"E2B takes a user's name, without a group: {command.user!r}")
         process = cls(sandbox, command)
         try:
-            await process.receive()  # an empty output says that it has started
+            with before_the_command(_was_not_served):
+                await process.receive()  # an empty output says that it has started
         except BaseException:
             await process.aclose()
             raise
@@ -129,6 +132,13 @@ class EnvdExec(StreamedExec):
         if self._pid or error.code is Code.UNAVAILABLE:
             return SandboxGone(f"the connection to the sandbox at E2B broke: {error.message}")
         return as_ours(handle_rpc_exception(error))
+
+
+def _was_not_served(error: BaseException | None) -> bool:
+    """The SDK's transport raises a plain ConnectionError only before it has sent anything."""
+    return isinstance(error, ConnectError) and (
+        error.code in _REFUSALS or type(error.__cause__) is ConnectionError
+    )
 
 
 def _pty(terminal: Terminal) -> pb.PTY:

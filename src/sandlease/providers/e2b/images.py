@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import e2b
 from e2b import Template
@@ -15,6 +16,9 @@ from sandlease.contract.common.naming import digest
 from sandlease.errors import ImageRefused
 from sandlease.images import BuildContext
 from sandlease.model.image import Image
+from sandlease.model.spec import Spec
+
+BASE = "base"
 
 # A name exists as soon as its build is asked for. Only this tag says that the build succeeded.
 _BUILT = "built"
@@ -27,27 +31,44 @@ _LEFT_OUT = (
 )
 
 
-def template_name(image: Image) -> str:
-    if image.name:
-        return f"sandlease-{digest(image.name.encode())}"
-    return f"sandlease-{BuildContext(image).digest()[:24]}"
+class Size(NamedTuple):
+    """A template's sandboxes all have its size. None is E2B's default."""
+
+    cpu_count: int | None = None
+    memory_mb: int | None = None
 
 
-def ensure_template(image: Image, name: str, api: ApiParams) -> None:
+def size_of(spec: Spec) -> Size:
+    return Size(int(spec.cpus) if spec.cpus else None, spec.memory and spec.memory >> 20)
+
+
+def template_name(image: Image | None, size: Size) -> str:
+    """Without an image, the template is E2B's base in another size."""
+    if image and not image.name:
+        source = BuildContext(image).digest()[:24]
+    else:
+        source = digest(str(image.name).encode()) if image else BASE
+    return f"sandlease-{digest(f'{source} {tuple(size)}'.encode()) if any(size) else source}"
+
+
+def ensure_template(image: Image | None, size: Size, name: str, api: ApiParams) -> None:
     try:
-        recipe = Template().from_image(image.name) if image.name else _from_context(image)
+        if image is None:
+            recipe = Template().from_template(BASE)
+        else:
+            recipe = Template().from_image(image.name) if image.name else _from_context(image)
         if Template.exists(name, **api) and any(
             each.tag == _BUILT for each in Template.get_tags(name, **api)
         ):
             return
         # A timeout of ours would also bound each upload as a whole.
         patient: ApiParams = {**api, "request_timeout": None}
-        Template.build(recipe, name, **patient)
+        Template.build(recipe, name, cpu_count=size.cpu_count, memory_mb=size.memory_mb, **patient)
         Template.assign_tags(f"{name}:default", _BUILT, **api)
     except (e2b.BuildException, e2b.TemplateException) as error:
         if re.match(r"5\d\d: ", str(error)):
             raise
-        raise ImageRefused(f"E2B built no template from {image}: {error}") from error
+        raise ImageRefused(f"E2B built no template from {image or BASE}: {error}") from error
 
 
 def _from_context(image: Image) -> TemplateBuilder:

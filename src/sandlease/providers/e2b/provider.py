@@ -12,6 +12,7 @@ from sandlease.contract.common.loading import needing_extra
 from sandlease.contract.common.naming import fingerprint
 from sandlease.errors import CredentialsRejected, Unsupported
 from sandlease.model.spec import Spec
+from sandlease.model.units import Seconds
 from sandlease.providers.e2b.options import CREDENTIALS_FIX, allowed_hosts
 
 
@@ -25,11 +26,11 @@ class E2bProvider(HostedProvider):
     """Any name for the account. Without it, another key counts as another account."""
     template: str = "base"
     """For a sandbox without an image."""
-    max_lifetime: float = 3600.0
+    max_lifetime: Seconds = 3600.0
     """The longest timeout that the account's plan allows."""
-    paused_retention: float = 24 * 3600.0
-    rolling_deadline: float | None = 300.0
-    settling_time: float = 30.0
+    paused_retention: Seconds = 24 * 3600.0
+    rolling_deadline: Seconds | None = 300.0
+    settling_time: Seconds = 30.0
 
     environment = ("E2B_",)
     capabilities = frozenset(Capability) - {

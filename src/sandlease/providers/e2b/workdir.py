@@ -10,11 +10,7 @@ folder=${1:-$HOME}
 mkdir -p "$folder" && [ -w "$folder" ] && printf %s "$folder" && exit
 printf %s "$(id -u):$(id -g)"; exit 1
 """
-# A folder that the caller chose, and that exists, keeps its owner.
-_GIVE_WORKDIR = f"""
-[ -d "$1" ] && [ "$1" != {DEFAULT_WORKDIR} ] && exit
-mkdir -p "$1" && chown "$2" "$1"
-"""
+_MAKE_FOR_USER = '[ -d "$1" ] || { mkdir -p "$1" && chown "$2" "$1"; }'
 
 
 async def make_workdir(shell: Shell, spec: Spec) -> str:
@@ -22,7 +18,7 @@ async def make_workdir(shell: Shell, spec: Spec) -> str:
     if tried.exit_code == 0:
         return tried.stdout
     workdir = spec.workdir or DEFAULT_WORKDIR
-    given = await shell.run(_GIVE_WORKDIR, workdir, tried.stdout, user="root")
+    given = await shell.run(_MAKE_FOR_USER, workdir, tried.stdout, user="root")
     if given.exit_code:
         raise Unsupported(f"can't make the workdir {workdir}: {given.stderr.strip():.300}")
     return workdir

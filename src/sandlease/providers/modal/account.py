@@ -12,9 +12,10 @@ from modal.exception import AlreadyExistsError, ConflictError, NotFoundError
 from modal.types import SandboxState, SandboxStatus, SandboxTerminationReason
 
 from sandlease.contract import Command, Created, Ref, Request, State
-from sandlease.contract.common.hosted import LABELS, Account
+from sandlease.contract.common.hosted import LABELS, Account, capped
 from sandlease.contract.common.loading import Lazy
 from sandlease.contract.common.naming import dotted_name
+from sandlease.contract.common.starting import before_the_command
 from sandlease.contract.common.waiting import Backoff
 from sandlease.contract.common.workdir import make_workdir
 from sandlease.contract.shell import Exec, Shell
@@ -26,16 +27,17 @@ from sandlease.errors import (
 )
 from sandlease.model.image import Image
 from sandlease.model.spec import Network
+from sandlease.providers.modal import watchdog
 from sandlease.providers.modal.definitions import policy_for, volumes_for
 from sandlease.providers.modal.exec import ModalExec, hang_up
 from sandlease.providers.modal.failures import SDK_ERRORS, as_ours, cause_of, translated
 from sandlease.providers.modal.images import recipe_for
 from sandlease.providers.modal.login import Login
 
-_KEEP_ALIVE = ("/bin/sh", "-c", "while :; do sleep 3600; done")
 _WITHOUT_STDIN = ("/bin/sh", "-c", 'exec "$@" </dev/null', "sh")
 _ENDING = (SandboxState.TERMINATING, SandboxState.TERMINATED)
 _OFFLINE = {"sandlease-network": "none"}
+_TIMEOUT_TAG = "sandlease-timeout-at"
 _REMEMBERED = 4096
 _BUILD_SECONDS = 3600
 
@@ -48,12 +50,14 @@ class ModalAccount(Account):
         *,
         runtime: Literal["gvisor", "vm"],
         max_lifetime: float,
+        create_timeout: float,
         patience: float,
     ) -> None:
         self._app_name = app
         self._environment = login.environment
         self._runtime = runtime
         self._max_lifetime = max_lifetime
+        self._create_timeout = create_timeout
         self._patience = patience
         self._client: Lazy[modal.Client] = Lazy(
             lambda: modal.Client.from_credentials.aio(login.token_id, login.token_secret)
@@ -74,41 +78,46 @@ class ModalAccount(Account):
         return self._images[image].object_id
 
     async def create(self, request: Request) -> Created:
-        ref, spec, lifetime = request.ref, request.spec, math.ceil(self._max_lifetime)
+        ref, spec, asked_at = request.ref, request.spec, time.time()
         runtime: Literal["gvisor", "vm"] = "vm" if spec.isolation == "vm" else self._runtime
+        # Nobody renews a sandbox that is still starting, so its first deadline covers that.
+        lifetime = request.lifetime and max(request.lifetime, self._create_timeout)
         # Modal's clock starts later than this, so the sandbox lasts at least as long as we say.
-        expires_at = time.time() + lifetime
+        expires_at: float | None = asked_at + capped(lifetime, self._max_lifetime)
         sandbox = await self._submit(request, runtime, lifetime)
         # If the rest fails, `destroy` gets this ref, and a look-up by name may not find it yet.
         self._in_use[ref] = sandbox
         await self._wait_until_running(sandbox)
         inherited = await self._image_workdir(sandbox) if spec.image and not spec.workdir else None
         workdir = await make_workdir(Shell(functools.partial(self.open_exec, ref)), spec, inherited)
+        if lifetime != request.lifetime:
+            expires_at = await self.renew(ref, request.lifetime)
         self.disconnect(ref)
         native = sandbox.object_id
         self._in_use[Ref(ref.key, ref.ledger, native)] = sandbox
         return Created(native=native, workdir=workdir, isolation=runtime, expires_at=expires_at)
 
     async def _submit(
-        self, request: Request, runtime: Literal["gvisor", "vm"], lifetime: int
+        self, request: Request, runtime: Literal["gvisor", "vm"], lifetime: float | None
     ) -> modal.Sandbox:
         ref, spec = request.ref, request.spec
         if spec.image not in self._images:
             await self.prepare(spec.image)
         mebibytes = (spec.memory or 0) >> 20
         offline, listed = spec.network == "none", not isinstance(spec.network, str)
+        tags = {_TIMEOUT_TAG: str(int(time.time() + self._max_lifetime))}
         with translated(self._patience):
             app = await self._app(create=True)
             try:
                 return await modal.Sandbox.create.aio(
-                    *_KEEP_ALIVE,
+                    *watchdog.main_process(lifetime),
                     app=app,
                     client=await self._client(),
                     name=dotted_name(ref),
-                    tags=LABELS.of(ref) | (_OFFLINE if offline else {}),
+                    tags=LABELS.of(ref) | tags | (_OFFLINE if offline else {}),
                     image=self._images[spec.image],
                     runtime=runtime,
-                    timeout=lifetime,
+                    timeout=math.ceil(self._max_lifetime),
                     # A lone number would be a request, with no limit.
                     cpu=(spec.cpus, spec.cpus) if spec.cpus else None,
                     memory=(mebibytes, mebibytes) if mebibytes else None,
@@ -160,12 +169,26 @@ class ModalAccount(Account):
         if len(self._destroyed) > _REMEMBERED:
             del self._destroyed[next(iter(self._destroyed))]
 
+    async def renew(self, ref: Ref, lifetime: float | None) -> float | None:
+        asked_at = time.time()
+        try:
+            with anyio.fail_after(self._patience):
+                sandbox = await self._require(ref)
+                process = await sandbox.exec.aio(*watchdog.renewal(lifetime), text=False)
+                code, tags = await process.wait.aio(), await sandbox.get_tags.aio()
+        except SDK_ERRORS as error:
+            await self._explain(ref, error)
+        if code:
+            await self._ensure_alive(ref)
+            raise ProviderUnavailable(f"the sandbox's watchdog took no new deadline (code {code})")
+        ends = [float(tags[_TIMEOUT_TAG])] if _TIMEOUT_TAG in tags else []
+        return min(ends if lifetime is None else [*ends, asked_at + lifetime], default=None)
+
     async def set_network(self, ref: Ref, network: Network) -> None:
         policy = policy_for(network)
         await self._ensure_alive(ref)
         with translated(self._patience):
-            if (sandbox := await self._look_up(ref)) is None:
-                raise SandboxGone("Modal has no such sandbox")
+            sandbox = await self._require(ref)
             if not _OFFLINE.items() <= (await sandbox.get_tags.aio()).items():
                 await sandbox.set_outbound_policy.aio(policy)
             elif network != "none":
@@ -193,11 +216,11 @@ class ModalAccount(Account):
         explain = functools.partial(self._explain, ref)
         on_terminal = command.terminal is not None
         prefix = () if command.stdin or on_terminal else _WITHOUT_STDIN
+        with before_the_command(), translated(self._patience):
+            sandbox = self._in_use[ref] = await self._require(ref)
         try:
+            # The SDK repeats this request under one exec id, which Modal runs only once.
             with anyio.fail_after(self._patience):
-                if (sandbox := await self._look_up(ref)) is None:
-                    raise SandboxGone("Modal has no such sandbox")
-                self._in_use[ref] = sandbox
                 process = await sandbox.exec.aio(
                     *prefix, *command.argv, env=dict(command.env), text=False, pty=on_terminal
                 )
@@ -248,6 +271,11 @@ class ModalAccount(Account):
             )
         except NotFoundError:
             return None
+
+    async def _require(self, ref: Ref) -> modal.Sandbox:
+        if (sandbox := await self._look_up(ref)) is None:
+            raise SandboxGone("Modal has no such sandbox")
+        return sandbox
 
     async def _status(self, ref: Ref) -> SandboxStatus | None:
         with translated(self._patience), contextlib.suppress(NotFoundError):

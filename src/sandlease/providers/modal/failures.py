@@ -13,6 +13,7 @@ from sandlease.contract import Fault
 from sandlease.contract.common.refusals import one_line, refusal
 from sandlease.errors import ImageRefused, ProviderUnavailable, SandleaseError
 from sandlease.providers.modal.options import CREDENTIALS_FIX
+from sandlease.providers.modal.watchdog import EXPIRED
 
 SDK_ERRORS = (theirs.Error, GRPCError, StreamTerminatedError, OSError)
 
@@ -42,7 +43,9 @@ def cause_of(status: SandboxStatus) -> Fault:
     reason = status.termination_reason.value if status.termination_reason else "unknown"
     unknown = ("VM_EXITED", f"Modal ended it ({status.termination_reason_name})")
     code, message = _ENDINGS.get(reason, unknown)
-    if code == "VM_EXITED" and status.exit_code:
+    if reason == "failed" and status.exit_code == EXPIRED:
+        code, message = "DEADLINE_PASSED", "it ended itself, since nothing renewed its deadline"
+    elif code == "VM_EXITED" and status.exit_code:
         message += f" with code {status.exit_code}"
     if status.message:
         message += f": {one_line(status.message)}"

@@ -12,6 +12,7 @@ from sandlease.contract.common.loading import needing_extra
 from sandlease.contract.common.naming import fingerprint
 from sandlease.errors import Unsupported
 from sandlease.model.spec import Spec
+from sandlease.model.units import Seconds
 from sandlease.providers.modal.options import routes_for
 
 if TYPE_CHECKING:
@@ -28,11 +29,12 @@ class ModalProvider(HostedProvider):
     """The Modal app that holds the sandboxes. It is made on first use."""
     runtime: Literal["gvisor", "vm"] = "gvisor"
     """A sandbox that asks for `isolation="vm"` is a VM either way."""
-    max_lifetime: float = 24 * 3600.0
+    max_lifetime: Seconds = 24 * 3600.0
     """Every sandbox's timeout. Modal fixes it at creation."""
-    request_timeout: float = 30.0
+    request_timeout: Seconds = 30.0
     """For one call with all of the SDK's retries, which wait out throttling without end."""
-    settling_time: float = 30.0
+    rolling_deadline: Seconds | None = 600.0
+    settling_time: Seconds = 30.0
 
     environment = ("MODAL_",)
     capabilities = frozenset(
@@ -60,8 +62,6 @@ class ModalProvider(HostedProvider):
             raise Unsupported("Modal gives memory in whole MiB")
         if any(mount.subpath for mount in spec.drives):
             raise Unsupported("the modal provider mounts a drive whole, with no sub-path")
-        if self.rolling_deadline is not None:
-            raise Unsupported("Modal can't move a deadline: set max_lifetime, not rolling_deadline")
         if not 1 <= self.max_lifetime < 2**31:
             raise Unsupported(f"max_lifetime can't be {self.max_lifetime:g} seconds")
 
@@ -73,6 +73,7 @@ class ModalProvider(HostedProvider):
             self.app,
             runtime=self.runtime,
             max_lifetime=self.max_lifetime,
+            create_timeout=self.create_timeout,
             patience=self.request_timeout,
         )
 
