@@ -14,7 +14,7 @@ with open("/workspace/synced", "w") as file:
 os.fsync(os.open("/workspace", os.O_RDONLY))
 """
 
-# One for each cut, since putting any of them on disk takes the earlier ones along.
+# One for each cut, since putting one on disk may take the earlier ones along.
 LASTING = {
     "a snapshot": (
         "Sandbox.create(setup='echo kept >file').snapshot('saved')",
@@ -26,6 +26,10 @@ LASTING = {
     ),
     "a persistent sandbox": (
         "Sandbox.create(name='kept', persistent=True, setup='echo kept >file')",
+        "Sandbox.connect('kept')",
+    ),
+    "a sandbox with many files": (
+        "Sandbox.create(name='kept', persistent=True, setup='touch $(seq 99); echo kept >file')",
         "Sandbox.connect('kept')",
     ),
     "a detached fork": (

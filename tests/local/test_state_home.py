@@ -13,7 +13,7 @@ import pytest
 from sandlease import Sandbox, Snapshot
 from sandlease.contract import Command, Ref, Request, Spec
 from sandlease.providers.local import LocalProvider
-from tests.local.kernel import has_ended, init_of, marker, sleeping
+from tests.local.kernel import cgroups_of, has_ended, init_of, marker, sleeping
 from tests.network.clients import proxy_processes
 from tests.support.requirements import require_programs, require_root
 from tests.support.waiting import wait_until
@@ -62,6 +62,25 @@ async def test_a_destroy_waits_for_processes_whose_home_is_gone(provider, home):
     threading.Timer(1, init.resume).start()
     await provider.destroy(REF)
     assert has_ended(job)
+
+
+@pytest.mark.anyio
+@pytest.mark.usefixtures("_cgroups")
+@pytest.mark.parametrize("sweeper", ["a destroy", "a search for orphans"])
+async def test_cgroups_go_with_the_home_and_an_idle_neighbours_stay(provider, home, sweeper):
+    ref = Ref(f"key{os.urandom(4).hex()}", "test")
+    await provider.create(Request(ref=ref, spec=Spec(memory=64 << 20, cpus=1)))
+    cgroups, init = cgroups_of(ref.key), init_of(ref.key)
+    await provider.find("test")
+    await provider.destroy(Ref(ref.key, "a copy's"))
+    assert all(path.exists() for path in cgroups)
+    delete(home)
+    if sweeper == "a destroy":
+        await provider.destroy(ref)
+    else:
+        wait_until(lambda: has_ended(init), "init's end")
+        await provider.find("another")
+    assert not any(path.exists() for path in cgroups)
 
 
 @pytest.mark.anyio

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import sys
 from collections.abc import AsyncGenerator, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -30,13 +31,12 @@ from sandlease.contract import (
     State,
 )
 from sandlease.errors import ProviderUnavailable, SandleaseError, SnapshotNotFound
-from sandlease.host.files import flush_filesystem
 from sandlease.images import IdMap, ImageStore, StoredImage
 from sandlease.model.image import Image
 from sandlease.model.records import Metrics, NetworkRefusal
 from sandlease.network import HOST_VARIABLES, Proxies, check_upstream
 from sandlease.network.messages import CONTROL_SOCKET
-from sandlease.providers.local import process, state
+from sandlease.providers.local import process, state, syncing
 from sandlease.providers.local.channel import Message, ask_init
 from sandlease.providers.local.files import LocalFiles
 from sandlease.providers.local.forkserver import ForkServer
@@ -44,7 +44,7 @@ from sandlease.providers.local.network import attach_proxy, change_network, dial
 from sandlease.providers.local.obstacles import require_linux
 from sandlease.providers.local.plans import TRIALS, Folders, Planner
 from sandlease.providers.local.runtime import layout, linux
-from sandlease.providers.local.runtime.server import jobs
+from sandlease.providers.local.runtime.server import cgroups, jobs
 
 
 class LocalProvider(Provider):
@@ -171,6 +171,8 @@ class LocalProvider(Provider):
         if await to_thread.run_sync(lambda: list(jobs.unlocked_in(self._folders.spares))):
             with contextlib.suppress(SandleaseError):
                 await self._server.ask({"op": "sweep", "folder": self._folders.spares})
+        if sys.platform == "linux":
+            await to_thread.run_sync(cgroups.sweep)
         try:
             keys = await to_thread.run_sync(os.listdir, self._folders.ledger(ledger))
         except FileNotFoundError:
@@ -192,9 +194,11 @@ class LocalProvider(Provider):
         return await to_thread.run_sync(lambda: list(look()))
 
     async def sync(self, ref: Ref) -> None:
-        # All of it at once, which takes along the snapshots that it is laid over.
+        folders = self._folders
+        places = (folders.sandbox(ref), folders.snapshot(ref.key), folders.drive(ref.key))
         try:
-            await to_thread.run_sync(flush_filesystem, Path(self._folders.top))
+            for folder in filter(state.exists, places):
+                await to_thread.run_sync(syncing.sync, folders, folder)
         except OSError as error:
             raise ProviderUnavailable(
                 f"the disk that holds the state home didn't take the files: {error.strerror}"
@@ -210,6 +214,7 @@ class LocalProvider(Provider):
         folder = self._folders.sandbox(ref)
         if state.exists(f"{folder}/{CONTROL_SOCKET}"):
             await self._proxies.stop(Path(folder))
+        has_record = state.exists(f"{folder}/{layout.RECORD}")
         try:
             await self._delete("destroy", folder)
         except SandleaseError:
@@ -217,7 +222,9 @@ class LocalProvider(Provider):
             with contextlib.suppress(SandleaseError):
                 await ask_init(folder, {"op": "exit"})
             raise
-        await state.wait_until_ended(folder)
+        if not has_record and sys.platform == "linux":  # as when the state home was deleted
+            await state.wait_until_ended(folder)
+            await to_thread.run_sync(cgroups.sweep, ref.key)
 
     async def _delete(self, op: str, folder: str) -> None:
         # A running server may have an abandoned request for it, so this one queues behind that.

@@ -6,7 +6,6 @@ import errno
 import fcntl
 import os
 import socket
-import sys
 import time
 from collections.abc import AsyncGenerator
 
@@ -73,7 +72,7 @@ def _without_init(folder: str) -> State | None:
 async def wait_until_ended(folder: str) -> None:
     """For an init whose folder went without it, and which so is ending its sandbox itself."""
     deadline = time.monotonic() + _PATIENCE
-    while sys.platform == "linux" and _is_listening(layout.beacon(folder)):
+    while _is_listening(layout.beacon(folder)):
         if time.monotonic() > deadline:
             raise ProviderUnavailable(
                 f"the sandbox runs on, but {folder} isn't there. If the state home was moved, "

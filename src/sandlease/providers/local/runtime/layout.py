@@ -28,6 +28,8 @@ FILES = "files"
 WORK = "work"
 SCRATCH = "work/work"
 """What the overlay makes in its work folder."""
+SYNCED = "synced"
+"""Says that a snapshot is on disk."""
 IMAGE = "image"
 """The pin that keeps its image in the store."""
 

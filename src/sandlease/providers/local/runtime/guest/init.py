@@ -62,7 +62,7 @@ class Init:
         self._faults.oom_counter = fds["oom"]
         self._freezer.cgroup = fds["cgroup"]
         self._lease.set_owner(fds["owner"])
-        self._loop.start(exit_without(self._folder))
+        self._loop.start(exit_without(self._folder, *fds["beacon"]))
         self._loop.run()
 
     # Requests

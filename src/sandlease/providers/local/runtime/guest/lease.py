@@ -72,7 +72,7 @@ class Lease:
         os._exit(0)
 
 
-def exit_without(folder: int) -> Task:
+def exit_without(folder: int, beacon: int) -> Task:
     """Once our socket is deleted, as with the whole state home, nobody else could end us."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO])
     deletions = linux.signal_descriptor(signal.SIGIO)
@@ -83,10 +83,11 @@ def exit_without(folder: int) -> Task:
         while os.stat(layout.CONTROL, dir_fd=folder):
             yield deletions
             os.read(deletions, 128)
-    # They go first, since a destroy takes our sockets' closing for the end of them all.
+    # The beacon goes last, since a destroy takes that for the end of everything.
     while not processes.is_alone():
         processes.send_signal(-1, signal.SIGKILL)
         yield 0.001
+    linux.close_all_but(beacon)
     os._exit(0)
 
 

@@ -49,6 +49,7 @@ class Boot:
             self._channels.append(self._init.channel)
             self.record = inits.describe(self._init.pid, self.folder) | {"layers": layers}
             self.record["pythons"] = self.plan["skeleton"]["pythons"]
+            self.record["lasting"] = self.plan["guest"]["lasting"]
             self._write_record(groups, again)
             if not again:
                 self._require_snapshot()
@@ -70,7 +71,7 @@ class Boot:
 
     def start(self, ids: Ids, groups: dict[str, str], owner: list[int]) -> None:
         """From here on the init needs no server, and a destroy may go ahead."""
-        fds: dict[str, list[int]] = {"joins": [], "cgroup": [], "oom": []}
+        fds: dict[str, list[int]] = {"joins": [], "cgroup": [], "oom": [], "locks": []}
         try:
             cgroups.make(groups, self.plan, self._init.pid, ids.base, fds)
             with socket.socket(socket.AF_UNIX) as beacon:

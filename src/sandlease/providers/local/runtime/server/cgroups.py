@@ -11,7 +11,9 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import os
+import stat
 import time
 
 from .. import layout, linux, wire
@@ -95,6 +97,7 @@ def make(
         if unified := _is_v2(os.path.dirname(branch)):
             _divide(branch, [_CONTROLLERS[each] for each in chosen if chosen[each] == path], init)
         os.mkdir(path)
+        _hold(path, fds["locks"])
         if unified:
             # Init clones into it and freezes it, and the kernel goes by the ids that it has then.
             for file in (f"{branch}/cgroup.procs", f"{path}/cgroup.procs", f"{path}/cgroup.freeze"):
@@ -171,6 +174,30 @@ def remove(paths: list[str]) -> None:
     for path in paths:
         with contextlib.suppress(FileNotFoundError):
             os.rmdir(path)
+
+
+def _hold(path: str, locks: list[int]) -> None:
+    """An idle sandbox's cgroup is empty, so init holds a lock. The sticky bit says to trust it."""
+    locks.append(os.open(f"{path}/cgroup.procs", os.O_RDONLY))
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(locks[-1], fcntl.LOCK_SH | fcntl.LOCK_NB)
+        os.chmod(path, stat.S_ISVTX | 0o755)
+
+
+def sweep(key: str = "") -> None:
+    """Remove this one, or all nearby, if its init has ended. Its record may have been deleted."""
+    own = _own_cgroups()
+    parents = {own[controller] for controller in _CONTROLLERS.values() if controller in own}
+    if "" in own:
+        parents.add(own[""].removesuffix(_BRANCH + _LEAF) + _BRANCH)
+    for parent in filter(os.path.isdir, parents):
+        for name in [f"sandlease-{key}"] if key else os.listdir(parent):
+            path = f"{parent}/{name}"
+            with contextlib.suppress(OSError):
+                if name.startswith("sandlease-") and os.stat(path).st_mode & stat.S_ISVTX:
+                    with open(f"{path}/cgroup.procs", "rb") as lock:
+                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        os.rmdir(path)
 
 
 def _read(path: str, name: str) -> list[str]:

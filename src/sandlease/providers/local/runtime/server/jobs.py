@@ -30,14 +30,6 @@ def in_background(
         os._exit(0)
 
 
-def remove_in_background(client: socket.socket, paths: list[str], *held: int) -> None:
-    def remove() -> None:
-        for path in paths:
-            trees.remove(path)
-
-    in_background(client, remove, *held)
-
-
 def make_folder(path: str, check_wanted: Callable[[], None]) -> None:
     try:
         os.mkdir(path)

@@ -67,9 +67,13 @@ def destroy(client: socket.socket, path: str) -> Task:
     except FileNotFoundError:
         wire.send(client, {})
         return
-    held = [folder]
+    held, overlay = [folder], list[int]()
     try:
         record = layout.read(path) or {}
+        if record.get("lasting") and inits.is_ours(record, folder):
+            # Unmounting this one syncs the host's whole disk, so that is left until we've replied.
+            with contextlib.suppress(OSError):
+                overlay.append(os.open(f"/proc/{record['pid']}/ns/mnt", os.O_RDONLY))
         yield from inits.stop(record, folder, for_good=True)
         if inits.is_ours(record, folder):
             cgroups.remove(record["cgroups"])
@@ -78,11 +82,19 @@ def destroy(client: socket.socket, path: str) -> Task:
         if layers and not layout.read(f"{store}/{layers[0]}"):
             os.unlink(layout.RECORD, dir_fd=folder)
             unneeded = snapshots.unneeded(store, layers)
-        if not unneeded and _remove_if_small(path, held):
+        if not (unneeded or overlay) and _remove_if_small(path, held):
             wire.send(client, {})
-        else:
-            jobs.remove_in_background(client, [*unneeded, path], folder)
+            return
+        held += (let_go := os.pipe())
+
+        def finish() -> None:
+            os.read(let_go[0], 1)  # or the server might be the one to hold the overlay last
+            for each in (*unneeded, path):
+                trees.remove(each)
+
+        jobs.in_background(client, finish, folder, let_go[0], *overlay)
     finally:
+        wire.close_all(overlay)
         wire.close_all(held)
 
 

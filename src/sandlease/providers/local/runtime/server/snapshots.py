@@ -105,7 +105,13 @@ def delete(client: socket.socket, path: str) -> Task:
             os.rmdir(path)  # if its taking had hardly begun
     finally:
         os.close(folder)
-    jobs.remove_in_background(client, unneeded(os.path.dirname(path), layers))
+    paths = unneeded(os.path.dirname(path), layers)
+
+    def finish() -> None:
+        for each in paths:
+            trees.remove(each)
+
+    jobs.in_background(client, finish)
 
 
 def unneeded(store: str, keys: list[str]) -> list[str]:
