@@ -8,9 +8,9 @@ import itertools
 from types import SimpleNamespace
 
 from fuzz.tools import chunks, stream, synchronous
-from sandlease.contract import Exit, Output
+from sandlease.contract import Command, Exit, Output
 from sandlease.contract.shell import process
-from sandlease.errors import ProviderUnavailable
+from sandlease.errors import LimitReached, ProviderUnavailable
 
 PARSERS = [process]
 
@@ -18,7 +18,8 @@ _MARK = b"\xf5" + b"0123456789ab" * 2
 
 
 def seeds():
-    return [b"$ 7 0\nout%$ 3 1\nlate\0err\xf5$ 3 1\n", b"motd$ 7 0\r\n$ 1\0", b"no shell\0"]
+    whole = b"$ 7 0\nout%$ 3 1 0\nlate$\n  \0err\xf5$ 3 1 0\n$\n"
+    return [whole, b"$\n\0$\n", b"motd$ 7 0\r\n$ 1\0", b"no shell\0"]
 
 
 @synchronous
@@ -28,9 +29,10 @@ async def check(data):
 
     # A command that doesn't know the mark has its bytes passed on exactly.
     if _MARK not in stdout + stderr:
-        start, end = _MARK + b" 7 0\n", _MARK + b" 3 0\n"
-        outcome = await _run(chunks(start + stdout + end + b"late"), chunks(stderr + end))
-        assert outcome == ({"stdout": stdout, "stderr": stderr}, Exit(3))
+        start, end, closed = _MARK + b" 7 0\n", _MARK + b" 3 0 0\n", _MARK + b"\n"
+        whole = start + stdout + end + b"late" + closed + b"padding"
+        outcome = await _run(chunks(whole), chunks(stderr + end + closed))
+        assert outcome == ({"stdout": stdout + b"late", "stderr": stderr}, Exit(3))
 
 
 async def _run(stdout, stderr):
@@ -44,16 +46,16 @@ async def _run(stdout, stderr):
 
     raw = SimpleNamespace(receive=lambda: _next(events), aclose=succeed)
     running = process.SupervisedProcess(
-        raw, SimpleNamespace(mark=_MARK), succeed, on_terminal=False, boot=None
+        raw, SimpleNamespace(mark=_MARK), succeed, Command(argv=(), cwd="/"), 0, boot=None
     )
     output = {"stdout": b"", "stderr": b""}
     async with contextlib.aclosing(running):
         try:
             await running.wait_until_started()
-        except ProviderUnavailable:
+            while not isinstance(event := await running.receive(), Exit):
+                output[event.stream] += event.data
+        except (ProviderUnavailable, LimitReached):
             return None
-        while not isinstance(event := await running.receive(), Exit):
-            output[event.stream] += event.data
     return output, event
 
 

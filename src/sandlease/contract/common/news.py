@@ -17,6 +17,9 @@ class Subscribers:
     def __contains__(self, key: str) -> bool:
         return key in self._waiting
 
+    def keys(self) -> list[str]:
+        return list(self._waiting)
+
     @contextlib.contextmanager
     def including(self, key: str, news: asyncio.Event) -> Iterator[None]:
         self._waiting.setdefault(key, set()).add(news)

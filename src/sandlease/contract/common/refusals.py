@@ -1,9 +1,11 @@
 """Why something can't be done, in the same words for every provider."""
 
+import errno
 from collections.abc import Callable
 
 from sandlease.errors import (
     CredentialsRejected,
+    OutOfDescriptors,
     ProviderUnavailable,
     QuotaExceeded,
     SandleaseError,
@@ -13,10 +15,26 @@ from sandlease.errors import (
 from sandlease.model.network import Rule, rules_of
 from sandlease.model.spec import Network
 
+ATE_THE_DISK = (
+    "it was stopped for taking the last of the disk that holds the state home: "
+    "free some space, or move SANDLEASE_HOME"
+)
+
 
 def one_line(said: str, most: int = 300) -> str:
     """Another party's words, fit for a message of ours."""
     return " ".join(said.split())[:most]
+
+
+def want_of_descriptors(error: BaseException | None) -> OutOfDescriptors | None:
+    """Our error for one that came of that, however deep a client has wrapped it."""
+    while error:
+        if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+            return OutOfDescriptors(
+                "this program is out of file descriptors: raise `ulimit -n`, or do less at once"
+            )
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def refusal(

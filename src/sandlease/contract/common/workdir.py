@@ -7,9 +7,10 @@ from sandlease.model.spec import Spec
 DEFAULT_WORKDIR = "/workspace"
 
 _FIRST_USABLE = """
-for folder; do mkdir -p "$folder" && [ -w "$folder" ] && printf %s "$folder" && exit; done
+for folder; do mkdir -p "$folder" && printf %s "$folder" && exit; done
 id -u; id -g; exit 1
 """
+MAKE_FOR_USER = '{ [ -d "$1" ] || { mkdir -p "$1" && chown "$2" "$1"; }; } && printf %s "$1"'
 
 
 def choose_workdir(spec: Spec, of_image: str | None) -> str:
@@ -17,14 +18,13 @@ def choose_workdir(spec: Spec, of_image: str | None) -> str:
 
 
 async def make_workdir(shell: Shell, spec: Spec, of_image: str | None = None) -> str:
-    """Return a new sandbox's workdir, once it exists and the spec's user can write it."""
+    """Return a new sandbox's workdir, once it exists. Only one that is made here is the user's."""
     folder = choose_workdir(spec, of_image)
     # An image's own user may not be able to write the root folder, and nobody else can be asked.
     choices = [folder] if spec.workdir or spec.user else [folder, f"/tmp{folder}"]
     made = await shell.run(_FIRST_USABLE, *choices, user=spec.user)
     if made.exit_code and spec.user:
-        script = 'mkdir -p "$1" && chown "$2" "$1" && printf %s "$1"'
-        made = await shell.run(script, folder, ":".join(made.stdout.split()), user="root")
+        made = await shell.run(MAKE_FOR_USER, folder, ":".join(made.stdout.split()), user="root")
     if made.exit_code or made.stdout not in choices:
         why = made.stderr.strip() or "it is read-only"
         raise Unsupported(f"the workdir {folder} can't be used: {why:.300}")

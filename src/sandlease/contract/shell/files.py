@@ -8,15 +8,19 @@ import contextlib
 import errno
 import os
 import posixpath
+import secrets
+import signal
 import stat
 from collections.abc import AsyncGenerator, AsyncIterable
 from datetime import UTC, datetime
 from typing import Literal
 
+import anyio
+
 from sandlease.contract.files import Files
-from sandlease.contract.process import Exit
+from sandlease.contract.process import Exit, Output, Process
 from sandlease.contract.shell.helpers import MAX_STDERR, Start, collect, helper
-from sandlease.errors import Unsupported
+from sandlease.errors import ProviderUnavailable, Unsupported
 from sandlease.model.records import FileInfo
 
 # How glibc, musl and the utilities themselves word each error.
@@ -40,26 +44,69 @@ _ERRORS = {
     "text file busy": errno.ETXTBSY,
     "invalid argument": errno.EINVAL,
 }
+_NOT_REGULAR = "not a regular file"
 _KINDS: dict[int, Literal["file", "directory", "symlink"]] = {
     stat.S_IFREG: "file",
     stat.S_IFDIR: "directory",
     stat.S_IFLNK: "symlink",
 }
 
+_RECEIPT_BYTES = 48
+_START_SECONDS = 120
+_GIVING_UP_SECONDS = 5
+
 _FIELDS = "%f %s %u %g %Y"
 _FUNCTIONS = """
 fail() { echo "$1" >&2; exit 1; }
 exists() { stat "$1" >/dev/null || exit; }
 is_folder() { [ -d "$1" ] && [ ! -L "$1" ]; }
-no_stream() { [ ! -p "$1" ] || fail 'Invalid argument'; }
+is_special() { [ -e "$1" ] && [ ! -f "$1" ] && [ ! -d "$1" ]; }
 """
-_READ = 'no_stream "$1"; exec cat "$1"'
-_WRITE = """
-no_stream "$1"
+_READ = """
+! is_special "$1" || [ "$1" -ef /dev/null ] || fail 'not a regular file'
+exec cat "$1"
+"""
+# A script can't tell the end of its input from a caller who gave up. So where there is something
+# to lose, it keeps the input aside until a receipt has followed it: $token, and the input's size.
+# Its first output is + to ask for that receipt, or else -.
+_STAGING = f"""
+trap exit HUP INT TERM
+set_aside() {{
+    trap '[ ! -e "$aside" ] || rm -f "$aside"' EXIT
+    for folder; do aside=$folder/.sandlease-$token; true 2>/dev/null >"$aside" && return; done
+    aside=$1/.sandlease-$token; true >"$aside" || exit
+}}
+receive() {{
+    printf +
+    cat >"$aside" || exit
+    receipt=$(tail -c {_RECEIPT_BYTES} "$aside") || exit
+    size=${{receipt##* }}
+    [ "${{receipt%% *}}" = $token ] || fail 'the input ended early'
+}}
+"""
+# A file that exists is overwritten, which keeps its owner, mode, links and readers. It is replaced
+# only if the disk can't hold the input twice. An object store can't rename, and gets a copy.
+_WRITE = f"""token=$4 opened= {_STAGING}
+move() {{ dd if=/dev/null of="$aside" bs=1 seek=$size 2>/dev/null && mv -f "$aside" "$1"; }}
+copy() {{ {{ opened=1; head -c $size "$aside"; }} >"$1"; }}
+imitate() {{ chown "$(stat -c %u:%g "$1")" "$aside" && chmod "$(stat -c %a "$1")" "$aside"; }}
+[ ! -p "$1" ] && [ ! -S "$1" ] || fail 'not a regular file'
 [ -e "$2" ] || mkdir -p "$2" || exit
-exists "$2/."
+[ -d "$2/." ] || exists "$2/."
 [ -z "$3" ] || umask 077
-cat >"$1" || exit
+if is_special "$1"; then
+    printf %s -
+    cat >"$1"
+elif [ -e "$1" ] || [ -L "$1" ]; then
+    [ -f "$1" ] && [ -w "$1" ] || [ ! -e "$1" ] || true >>"$1" || exit
+    usual=$(umask); umask 077; set_aside "$2" /tmp /dev/shm; umask $usual
+    receive
+    copy "$1" || {{ [ "$opened$folder" = "1$2" ] && [ ! -L "$1" ] && imitate "$1" && move "$1"; }}
+else
+    set_aside "$2"
+    receive
+    move "$1" || copy "$1"
+fi || exit
 [ -z "$3" ] || chmod "$3" "$1"
 """
 _STAT = f'stat $2 -c "{_FIELDS}" "$1" || exit; [ -n "$2" ] || [ ! -L "$1" ] || readlink "$1"'
@@ -98,7 +145,16 @@ mv -f "$1" "$2"
 """
 # GNU tar may read a backslash in the folder after -C as an escape.
 _PACK = 'exists "$1/."; cd -P "$1" && exec tar -cf - .'
-_UNPACK = '[ -e "$1" ] || mkdir -p "$1" || exit; exists "$1/."; cd -P "$1" && exec tar -xpof -'
+_UNPACK = f"""token=$2 {_STAGING}
+[ -e "$1" ] || mkdir -p "$1" || exit
+exists "$1/."
+cd -P "$1" || exit
+set -- * .[!.]* ..?*
+[ $# -gt 3 ] || [ -e "$1" ] || [ -e "$2" ] || [ -e "$3" ] || {{ printf %s -; exec tar -xpof -; }}
+usual=$(umask); umask 077; set_aside . /tmp; umask $usual
+receive
+head -c $size "$aside" | tar -xpof -
+"""
 
 
 class ShellFiles(Files):
@@ -113,7 +169,7 @@ class ShellFiles(Files):
 
     async def write(self, path: str, chunks: AsyncIterable[bytes], mode: int | None) -> None:
         octal = "" if mode is None else f"{mode:o}"
-        await self._call(_WRITE, path, posixpath.dirname(path), octal, feed=chunks)
+        await self._feed(chunks, _WRITE, path, posixpath.dirname(path), octal)
 
     async def stat(self, path: str, follow_symlinks: bool) -> FileInfo:
         answer = await self._call(_STAT, path, "-L" if follow_symlinks else "")
@@ -145,7 +201,7 @@ class ShellFiles(Files):
         return self._stream(_PACK, path)
 
     async def unpack(self, path: str, chunks: AsyncIterable[bytes]) -> None:
-        await self._call(_UNPACK, path, feed=chunks)
+        await self._feed(chunks, _UNPACK, path)
 
     async def _stream(self, script: str, path: str) -> AsyncGenerator[bytes]:
         process = await self._start(helper(_FUNCTIONS + script, path, user=self._user))
@@ -162,27 +218,74 @@ class ShellFiles(Files):
                     raise
         _check(event.code, stderr, path)
 
-    async def _call(
-        self, script: str, path: str, *arguments: str, feed: AsyncIterable[bytes] | None = None
-    ) -> str:
-        process = await self._start(
-            helper(_FUNCTIONS + script, path, *arguments, user=self._user, stdin=feed is not None)
-        )
+    async def _call(self, script: str, path: str, *arguments: str) -> str:
+        process = await self._start(helper(_FUNCTIONS + script, path, *arguments, user=self._user))
         async with contextlib.aclosing(process):
-            # A task group would wrap the caller's own exception in a group.
-            collecting = asyncio.create_task(collect(process))
-            try:
-                if feed is not None:
-                    with contextlib.suppress(BrokenPipeError):
-                        async for chunk in feed:
-                            await process.send(chunk)
-                        await process.close_stdin()
-                result = await collecting
-            finally:
-                if not collecting.cancel() and not collecting.cancelled():
-                    collecting.exception()
+            result = await collect(process)
         _check(result.exit_code, result.stderr_bytes, path)
         return result.stdout_bytes.decode(errors="surrogateescape")
+
+    async def _feed(
+        self, chunks: AsyncIterable[bytes], script: str, path: str, *arguments: str
+    ) -> None:
+        token = secrets.token_hex(12)
+        command = helper(_FUNCTIONS + script, path, *arguments, token, user=self._user, stdin=True)
+        # Not cancelled halfway: a vendor would keep the script waiting for input for ever.
+        with anyio.move_on_after(_START_SECONDS, shield=True) as starting:
+            process = await self._start(command)
+        if starting.cancelled_caught:
+            raise ProviderUnavailable(f"the write didn't start within {_START_SECONDS} s")
+        wants_receipt: asyncio.Future[bool] = asyncio.Future()
+        async with contextlib.aclosing(process):
+            # A task group would wrap the caller's own exception in a group.
+            ending = asyncio.create_task(_follow(process, wants_receipt))
+            try:
+                await asyncio.wait([wants_receipt, ending], return_when=asyncio.FIRST_COMPLETED)
+                if not ending.done():
+                    await _send(process, chunks, token if wants_receipt.result() else None)
+                await asyncio.wait([ending])
+            except BaseException:
+                await _give_up(process, ending)
+                raise
+            finally:
+                if not ending.cancel() and not ending.cancelled():
+                    ending.exception()
+        _check(*ending.result(), path)
+
+
+async def _follow(process: Process, wants_receipt: asyncio.Future[bool]) -> tuple[int, bytes]:
+    stderr = b""
+    while isinstance(event := await process.receive(), Output):
+        if event.stream == "stderr":
+            stderr = (stderr + event.data)[-MAX_STDERR:]
+        elif event.data and not wants_receipt.done():
+            wants_receipt.set_result(event.data.startswith(b"+"))
+    return event.code, stderr
+
+
+async def _send(process: Process, chunks: AsyncIterable[bytes], token: str | None) -> None:
+    size = 0
+    try:
+        async for chunk in chunks:
+            size += len(chunk)
+            await process.send(chunk)
+        if token:
+            await process.send(f"{token}{size:{_RECEIPT_BYTES - len(token)}d}".encode())
+        await process.close_stdin()
+    except BrokenPipeError:
+        # Usually the script has failed, and will say why. If it was the source, this ends it.
+        with contextlib.suppress(BrokenPipeError):
+            await process.close_stdin()
+
+
+async def _give_up(process: Process, ending: asyncio.Task[tuple[int, bytes]]) -> None:
+    """A script whose input ends early clears up after itself. A kill wouldn't let it."""
+    with anyio.move_on_after(_GIVING_UP_SECONDS, shield=True), contextlib.suppress(Exception):
+        await process.close_stdin()
+        await asyncio.wait([ending])
+    if not ending.done():
+        with anyio.move_on_after(_GIVING_UP_SECONDS, shield=True), contextlib.suppress(Exception):
+            await process.signal(signal.SIGTERM)
 
 
 def _check(code: int, stderr: bytes, path: str) -> None:
@@ -191,6 +294,8 @@ def _check(code: int, stderr: bytes, path: str) -> None:
     said = stderr.decode(errors="replace").strip()
     if code == 127:
         raise Unsupported(f"the image lacks a utility that file calls need: {said[-200:]}")
+    if said == _NOT_REGULAR:
+        raise OSError(errno.EINVAL, said, path)
     for line in reversed(said.lower().splitlines()):
         for words, number in _ERRORS.items():
             if line.endswith(words):

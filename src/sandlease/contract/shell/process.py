@@ -3,24 +3,51 @@
 import asyncio
 import collections
 import contextlib
+import re
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Literal
 
 import anyio
+from msgspec import structs
 
 from sandlease.contract.common.refusals import one_line
-from sandlease.contract.process import Exit, Output, Process, Terminal
+from sandlease.contract.process import Command, Exit, Output, Process, Terminal, never_ran
 from sandlease.contract.shell import scripts
 from sandlease.contract.shell.exec import Exec
-from sandlease.contract.shell.marks import MarkedStream
+from sandlease.contract.shell.marks import Mark, MarkedStream
 from sandlease.contract.values import Fault
-from sandlease.errors import ProviderUnavailable, SandboxGone, SandleaseError
+from sandlease.errors import LimitReached, ProviderUnavailable, SandboxGone, SandleaseError
+
+_Stream = Literal["stdout", "stderr"]
 
 _KILLED = 137
 _REST_OF_MARK_SECONDS = 0.25
+_GRACE_SECONDS = 2.0
+_QUIET_SECONDS = 0.1
+_PAUSE_SECONDS = 0.5
+_IN_PIPES_BYTES = 1 << 20
 _MAX_BEFORE_START = 64 << 20
 _NO_SPACE = b"No space left on device"
 _DISK_CHECK_SECONDS = 10
+
+# How shells and runtimes say that a fork failed.
+_NO_ROOM = re.compile(r"can(not|'t) fork|temporarily unavailable|pthread_create failed", re.I)
+
+
+def no_room() -> LimitReached:
+    return LimitReached(
+        "the command didn't start, since the sandbox has used up its processes: "
+        "end some of them, or raise pids"
+    )
+
+
+def _not_started(said: bytes | bytearray, is_sure: bool) -> SandleaseError:
+    reason = one_line(said[:300].decode(errors="replace")) or "it gave no reason"
+    error = ProviderUnavailable(f"the sandbox couldn't start a command: {reason}")
+    if not is_sure:
+        return error
+    return no_room() if _NO_ROOM.search(reason) else never_ran(error)
 
 
 def out_of_memory(boot: str | None, kills: int) -> Fault:
@@ -31,6 +58,32 @@ def out_of_memory(boot: str | None, kills: int) -> Fault:
 def _disk_full(boot: str | None) -> Fault:
     message = "the disk that holds the sandbox's files is full"
     return Fault("DISK_FULL", message, id=boot and f"disk-{boot}")
+
+
+def _out_of_processes(boot: str | None, refused: int) -> Fault:
+    message = "a command failed while the sandbox was at its limit of processes"
+    return Fault(LimitReached.code, message, id=boot and f"pids-{boot}-{refused}")
+
+
+@dataclass
+class _Grace:
+    """The wait for children that hold the outputs open after the command has ended."""
+
+    began: float
+    waited: float = 0
+    received: int = 0
+    last_output: float | None = None
+    """How much had been `waited` by then."""
+
+    @property
+    def left(self) -> float:
+        """A slow reader's own time counts only once it has had all that the pipes could hold."""
+        flooding = self.received > _IN_PIPES_BYTES
+        return _GRACE_SECONDS - (anyio.current_time() - self.began if flooding else self.waited)
+
+    @property
+    def is_output_coming(self) -> bool:
+        return self.last_output is not None and self.waited - self.last_output < _PAUSE_SECONDS
 
 
 class SupervisedProcess(Process):
@@ -44,16 +97,20 @@ class SupervisedProcess(Process):
         raw: Exec,
         tag: scripts.Tag,
         run_script: Callable[..., Awaitable[bool]],
+        command: Command,
+        asked_at: float,
         *,
-        on_terminal: bool,
         boot: str | None,
     ) -> None:
         self._boot = boot
         self._raw = raw
         self._tag = tag
-        self._on_terminal = on_terminal
-        self._run_script = run_script
-        self._streams: dict[Literal["stdout", "stderr"], MarkedStream] = {
+        self._on_terminal = command.terminal is not None
+        self._has_stdin = command.stdin
+        seconds = scripts.guest_timeout(command)
+        self._deadline = seconds and asked_at + seconds
+        self._run_beside = run_script
+        self._streams: dict[_Stream, MarkedStream] = {
             "stdout": MarkedStream(tag.mark),
             "stderr": MarkedStream(tag.mark),
         }
@@ -62,33 +119,39 @@ class SupervisedProcess(Process):
         self._sending: set[anyio.CancelScope] = set()
         self._stderr_tail = b""
         self._said_no_space = False
-        self._pid = 0
+        self._pid: int | None = None
+        self._reported: dict[_Stream, Exit] = {}
+        self._closed: set[_Stream] = set()
+        self._grace: _Grace | None = None
         self._exit: Exit | None = None
+
+    @property
+    def has_exited(self) -> bool:
+        return bool(self._reported or self._exit)
 
     async def wait_until_started(self) -> int:
         """Return its pid. From here on the command carries its tag, so `kill` can't miss it."""
-        header, said = MarkedStream(self._tag.mark), bytearray()
-        while header.number is None:
+        said = bytearray()
+        while self._pid is None:
             event = await self._raw.receive()
             if isinstance(event, Exit) or len(said) > _MAX_BEFORE_START:
-                reason = one_line(said[:300].decode(errors="replace"))
-                raise ProviderUnavailable(
-                    f"the sandbox couldn't start a command: {reason or 'it has no room for one'}"
-                )
+                # An engine may give the exit of a command whose output it has lost, marks and all.
+                is_sure = isinstance(event, Exit) and bool(event.code and said)
+                raise _not_started(said, is_sure)
             said += event.data
-            if event.stream == "stdout":
-                header.feed(event.data)
-            else:
-                self._take(event)  # a quick command's stderr can overtake the mark
-        self._pid = header.number
-        self._take(Output("stdout", header.rest))
+            self._take(event)  # a quick command's stderr can overtake the mark
+            if self._pid is None and len(self._closed) == 2:
+                if not self._reported:
+                    raise no_room()
+                complaint = b"".join(output.data for output in self._ready)
+                raise _not_started(complaint or b"its shell was killed", True)
         return self._pid
 
     async def receive(self) -> Output | Exit:
         while not self._ready:
             if self._exit:
                 return await self._explained(self._exit)
-            await self._advance()
+            await (self._wait_for_children(self._grace) if self._grace else self._advance())
         return self._ready.popleft()
 
     async def _explained(self, ending: Exit) -> Exit:
@@ -96,55 +159,132 @@ class SupervisedProcess(Process):
         if ending.code and self._said_no_space:
             with anyio.move_on_after(_DISK_CHECK_SECONDS), contextlib.suppress(SandleaseError):
                 if await self._run_script(scripts.DISK_IS_FULL):
-                    ending = Exit(ending.code, (*ending.faults, _disk_full(self._boot)))
+                    faults = (*ending.faults, _disk_full(self._boot))
+                    ending = structs.replace(ending, faults=faults)
             self._exit, self._said_no_space = ending, False
         return ending
 
     async def _advance(self) -> None:
-        if not self._awaited and any(stream.holding for stream in self._streams.values()):
-            # The rest of a mark follows at once. If nothing does, these bytes were output.
-            self._awaited = asyncio.create_task(self._raw.receive())
-            await asyncio.wait([self._awaited], timeout=_REST_OF_MARK_SECONDS)
-            if not self._awaited.done():
-                self._release()
-                return
-        if self._awaited:
-            await asyncio.wait([self._awaited])
-            event, self._awaited = self._awaited.result(), None
-        else:
-            event = await self._raw.receive()
-        if isinstance(event, Output):
+        # The rest of a mark follows at once. If nothing does, these bytes were output.
+        holding = any(stream.holding for stream in self._streams.values())
+        event = await self._next(_REST_OF_MARK_SECONDS if holding else None)
+        if event is None:
+            self._release()
+        elif isinstance(event, Output):
             self._take(event)
         else:
             await self._end_without_mark(event)
 
+    async def _wait_for_children(self, grace: _Grace) -> None:
+        reported, began = self._reported["stdout"], anyio.current_time()
+        if grace.left <= 0:
+            self._end(structs.replace(reported, truncated=grace.is_output_coming))
+            return
+        try:
+            event = await self._next(min(_QUIET_SECONDS, grace.left))
+            if event is None and not grace.is_output_coming:
+                event = reported if await self._stays_idle(grace.left - _QUIET_SECONDS) else None
+        except SandleaseError:
+            self._end(structs.replace(reported, truncated=True))
+            return
+        grace.waited += anyio.current_time() - began
+        if isinstance(event, Output):
+            self._take(event)
+            if self._ready:
+                grace.received += len(event.data)
+                grace.last_output = grace.waited
+        elif event:
+            self._end(reported)
+
+    async def _stays_idle(self, patience: float) -> bool:
+        """Silence isn't enough: on a busy machine, a `tee` may not have had its turn yet."""
+        assert self._awaited
+        with anyio.move_on_after(patience) as scope, contextlib.suppress(SandleaseError):
+            self._awaited.add_done_callback(lambda _: scope.cancel())
+            return await self._children_are_idle() and not self._awaited.done()
+        return False
+
+    async def _children_are_idle(self) -> bool:
+        variables = f"{self._recognition} filters={'' if self._has_stdin else 1}"
+        return await self._run_script(f"{variables}{scripts.IS_IDLE}:")
+
+    @property
+    def _recognition(self) -> str:
+        """How `IS_IDLE` tells this command's processes, its relays among them."""
+        return f"tag={self._tag.number} files='limits environ'"
+
+    async def _run_script(self, script: str, *arguments: str) -> bool:
+        try:
+            return await self._run_beside(script, *arguments)
+        except SandleaseError as error:
+            error.never_ran = False  # which was said of the script, not of the command
+            raise
+
+    async def _next(self, patience: float | None) -> Output | Exit | None:
+        """A `receive` that is given up goes on in its task, since not every engine's can resume."""
+        if not self._awaited:
+            if patience is None:
+                return await self._raw.receive()
+            self._awaited = asyncio.create_task(self._raw.receive())
+        await asyncio.wait([self._awaited], timeout=patience)
+        if not self._awaited.done():
+            return None
+        awaited, self._awaited = self._awaited, None
+        return awaited.result()
+
     def _take(self, output: Output) -> None:
-        if data := self._streams[output.stream].feed(output.data):
-            self._ready.append(Output(output.stream, data))
-            if output.stream == "stderr":
-                recent = self._stderr_tail + data
+        for piece in self._streams[output.stream].feed(output.data):
+            if self._exit or output.stream in self._closed:
+                break
+            if isinstance(piece, tuple):
+                self._take_mark(output.stream, piece)
+            elif output.stream == "stderr":
+                recent = self._stderr_tail + piece
                 self._said_no_space |= _NO_SPACE in recent
                 self._stderr_tail = recent[-len(_NO_SPACE) :]
-        code, kills = self._streams["stdout"].number, self._streams["stdout"].memory_kills
-        if code is not None and (self._on_terminal or self._streams["stderr"].number is not None):
-            faults = (out_of_memory(self._boot, kills),) if code and kills else ()
-            self._end(Exit(code, faults))
+                self._ready.append(Output("stderr", piece))
+            elif self._pid is not None:
+                self._ready.append(Output("stdout", piece))
+
+    def _take_mark(self, stream: _Stream, mark: Mark) -> None:
+        if not mark:
+            self._closed.add(stream)
+        elif stream == "stdout" and self._pid is None:
+            self._pid = mark[0] if len(mark) == 2 else None
+        elif stream not in self._reported:
+            self._reported[stream] = self._exit_of(*mark)
+            self._stop_sending()
+        if len(self._reported) == (1 if self._on_terminal else 2) and "stdout" in self._reported:
+            self._grace = self._grace or _Grace(anyio.current_time())
+            if self._on_terminal or len(self._closed) == 2:
+                self._end(self._reported["stdout"])
+
+    def _exit_of(self, code: int, kills: int = 0, refused: int = 0) -> Exit:
+        faults = [out_of_memory(self._boot, kills)] if code and kills else []
+        faults += [_out_of_processes(self._boot, refused)] if code and refused else []
+        is_late = bool(self._deadline and anyio.current_time() >= self._deadline)
+        return Exit(code, tuple(faults), timed_out=code == _KILLED and is_late)
 
     def _release(self) -> None:
         for name, stream in self._streams.items():
-            if data := stream.release():
+            if (data := stream.release()) and name not in self._closed:
                 self._ready.append(Output(name, data))
 
     async def _end_without_mark(self, ending: Exit) -> None:
         """A terminal has no supervisor. Any other was killed, perhaps with its whole sandbox."""
+        if not (self._on_terminal or self._closed or ending.code):
+            raise ProviderUnavailable("the end of the command's output was lost on its way here")
         code = ending.code if self._on_terminal else _KILLED
         if code == _KILLED and not await self._run_script(":"):
             raise SandboxGone("the sandbox died under the command")
-        self._release()
-        self._end(Exit(code, ending.faults))
+        self._end(structs.replace(self._exit_of(code), faults=ending.faults))
 
     def _end(self, ending: Exit) -> None:
+        self._release()
         self._exit = ending
+        self._stop_sending()
+
+    def _stop_sending(self) -> None:
         for sending in self._sending:
             sending.cancel()
 
@@ -153,7 +293,7 @@ class SupervisedProcess(Process):
 
         The engine's word that it has delivered the bytes can come after the exit that they caused.
         """
-        if self._exit:
+        if self.has_exited:
             raise BrokenPipeError("the command has ended")
         with anyio.CancelScope() as sending:
             self._sending.add(sending)
@@ -166,16 +306,16 @@ class SupervisedProcess(Process):
         with contextlib.suppress(BrokenPipeError):
             if self._on_terminal:
                 await self.send(b"\x04")
-            elif not self._exit:
+            elif not self.has_exited:
                 await self._raw.close_stdin()
 
     async def signal(self, number: int) -> None:
-        if not self._exit:
+        if not self.has_exited:
             await self._run_script(scripts.SIGNAL, str(int(number)), str(self._pid))
 
     async def kill(self) -> None:
         # Once the command has ended, its pid may be another's.
-        leader = "none" if self._exit else str(self._pid)
+        leader = "none" if self.has_exited else str(self._pid)
         if not await self._run_script(scripts.KILL, str(self._tag.number), leader):
             raise ProviderUnavailable(
                 "the sandbox has no room for the process that kills a command"

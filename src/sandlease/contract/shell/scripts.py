@@ -1,18 +1,20 @@
 r"""The shell text that supervises a command in the guest.
 
-An engine's exec ends when its pipes close, and can't be signalled. So the command writes to pipes
-of our own, and a supervisor adds two things to its output:
+An engine's exec can't be signalled, and doesn't say when the command itself has ended. So the
+command writes to pipes of our own, and a supervisor adds three things to its output:
 
-    MARK pid 0 \n        on stdout, before the command starts
-    MARK code kills \n   on both streams, when the command itself has ended
+    MARK pid 0 \n               on stdout, before the command starts
+    MARK code kills refused \n  on both streams, when the command itself has ended
+    MARK \n                     on both streams, when its last child has closed the pipes too
 
-`kills` is how many processes the guest's cgroup has ever lost to its memory limit, or 0 if it lost
-none while the command ran.
+`kills` is how many processes the guest's cgroup has ever lost to its memory limit, and `refused`
+how many forks its process limit has ever refused. Each is 0 unless it rose under this command.
 
 Every descendant inherits two copies of the command's tag, by which `KILL` finds it: a variable,
 and a huge soft RLIMIT_RSS. Linux ignores that limit, and it survives `env -i`.
 """
 
+import math
 import re
 import secrets
 import shlex
@@ -20,8 +22,8 @@ import shlex
 from sandlease.contract.process import Command, Terminal
 from sandlease.errors import InvalidArgument
 
-SUPERVISOR_PROCESSES = 7
-"""How many processes a running command costs the guest, beside its own."""
+SUPERVISOR_PROCESSES = 9
+"""The most processes that a running command costs the guest, beside its own."""
 
 LINGER = "SANDLEASE_LINGER"
 """Set in an exec's environment, this keeps the supervisor reading stdin after its last marks."""
@@ -33,37 +35,122 @@ HELPER_ENVIRONMENT = "export LC_ALL=C PATH=/usr/bin:/bin:/usr/sbin:/sbin:$PATH"
 _NOT_FOR_SHELLS = re.compile(r"E?UID|PPID|OPTIND|(BASH|SHELL)OPTS|\d.*|.*\W.*", re.ASCII | re.S)
 _UNDECODABLE = re.compile("[\udc80-\udcff]+")
 _PIECE = 30_000  # characters: Linux takes 128 KiB in one variable
+_LONGEST_WAIT = 2_000_000  # seconds: BusyBox counts milliseconds in 31 bits
 
 # Once the engine hangs up, the first cat fails and the second keeps background jobs from blocking
 # or dying of SIGPIPE. The supervisor's own stderr is closed off, since shells report signals there.
+#
+# A command must not begin unless all of this has found room. So a relay that can't fork becomes
+# its own cat, and the command waits until the shells above it sleep, which they do once they have
+# forked. One that couldn't has exited.
 _SUPERVISE = r"""
-{count_kills}
-relay() {{ trap '' HUP INT TERM; {environment}; cat || exec cat >/dev/null; }}
-[ -x /bin/cat ] || command -v cat >/dev/null || {{ echo 'the image has no cat' >&2; exit; }}
-for _setsid in /usr/bin/setsid /bin/setsid ''; do [ -x "$_setsid" ] && break; done
-exec 3>&2 5>&1 2>/dev/null
-{{ {{
+{counters}
+relay() {{
+    trap '' HUP INT TERM; {environment}
+    trap 'exec cat' EXIT; cat || exec cat >/dev/null; trap - EXIT
+}}
+enlist() {{ cd -P /proc/self && _shells="$_shells $PWD"; cd /; }}
+settled() {{
+    for _shell in $_shells; do
+        _tries=0
+        while [ $((_tries += 1)) -lt 50000 ]; do
+            _state=
+            while read -r _name _state _; do [ "$_name" != State: ] || break; done <$_shell/status
+            case $_state in S) break;; '' | Z | X) return 1;; esac
+        done
+    done
+}}
+supervise() {{
     trap : HUP INT TERM
-    count_kills
-    _before=$_kills
+    settled || exit
+    count; _kills_before=$_kills _refused_before=$_refused
     $_setsid /bin/sh -c '{launch}' sh 3>&-
     _code=$?
-    count_kills
-    [ $_kills != $_before ] || _kills=0
-    printf '{mark} %d %d\n' $_code $_kills >&4
-    printf '{mark} %d %d\n%{padding}s' $_code $_kills ''
-    printf '%{padding}s' '' >&4
-    [ -z "${linger}" ] || ({environment}; exec cat >/dev/null)
-}} | relay >&3 4>&- 5>&-; }} 4>&1 | relay 5>&-
+    exec 6>&-
+    count
+    [ $_kills != $_kills_before ] || _kills=0
+    [ $_refused != $_refused_before ] || _refused=0
+    printf '{mark} %d %d %d\n' $_code $_kills $_refused >&4
+    printf '{mark} %d %d %d\n' $_code $_kills $_refused
+}}
+[ -x /bin/cat ] || command -v cat >/dev/null || {{ echo 'the image has no cat' >&2; exit 1; }}
+for _setsid in /usr/bin/setsid /bin/setsid ''; do [ -x "$_setsid" ] && break; done
+exec 3>&2 5>&1 2>/dev/null
+_shells=
+closed() {{ printf '{mark}\n'; printf '{mark}\n' >&3; }}
+trap closed EXIT
+enlist
+{{ enlist; {supervise} | relay >&3 4>&- 5>&-; }} 4>&1 | relay 5>&-
+trap - EXIT
+closed
+printf '%{padding}s' ''
+printf '%{padding}s' '' >&3
+[ -z "${linger}" ] || {{ {environment}; exec cat >/dev/null; }}
 """
 
-COUNT_KILLS = """count_kills() {
-    for _file in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; do
+# The command's pid goes to the watchdog through a pipe, which closes when the command has ended.
+_SUPERVISE_WATCHED = """{{
+    trap : HUP INT TERM; enlist
+    {{ exec 6>&1 >&7 7>&-; supervise; }} | {{ exec 3>&- 4>&- 5>&- 7>&-; {watchdog}; }}
+}} 7>&1"""
+
+# With no supervisor to close the pipe, the hangup at the command's end dismisses the watchdog.
+_WATCH_TERMINAL = """(echo $$ | {{ trap '' INT QUIT TSTP; {watchdog} <>/proc/self/fd/0; }} &
+) >/dev/null 2>&1"""
+
+# It waits with `read -t` and not `sleep`, which a command's own pgrep or pkill would find. Dash
+# lacks that option, but comes with bash.
+_START_WATCHDOG = """for _shell in /bin/bash /bin/sh; do [ -x $_shell ] && break; done
+unset BASH_ENV; exec $_shell -c 'eval "$SANDLEASE_WATCH"' sh"""
+
+_WATCH = """
+{environment}
+read -r leader && read -r began _ </proc/uptime || exit
+read -t {seconds} _
+read -r now _ </proc/uptime
+[ $((${{now%.*}} - ${{began%.*}} + 1)) -ge {seconds} ] && [ -e /proc/$leader ] || exit
+set -- {tag} $leader
+"""
+
+COUNTERS = """counter() {
+    _wanted=$1; shift
+    for _file; do
+        _file=/sys/fs/cgroup/$_file
         [ -r $_file ] || continue
-        while read -r _name _kills; do [ "$_name" != oom_kill ] || return 0; done <$_file
+        while read -r _name _count; do [ "$_name" != $_wanted ] || return 0; done <$_file
     done
-    _kills=0
+    _count=0
+}
+count() {
+    counter oom_kill memory.events memory/memory.oom_control; _kills=$_count
+    counter max pids.events pids/pids.events; _refused=$_count
 }"""
+
+# Ends early if a process with $tag in one of its $files has work to do: it can run, or, with
+# $filters, it has yet to finish a pipe that nobody writes any more.
+IS_IDLE = r"""
+is_ours() {
+    for file in $files; do
+        while read -r line || [ -n "$line" ]; do
+            case $line in *$tag*) return 0;; esac
+            line=
+        done <$1/$file
+    done
+    return 1
+}
+is_fed() {
+    for end in /proc/[0-9]*/fd/[12]; do [ $end -ef $1/fd/0 ] && return; done
+    return 1
+}
+for process in /proc/[0-9]*; do
+    [ $filters ] && [ -p $process/fd/0 ] && ! is_fed $process && is_ours $process && exit 1
+    for task in $process/task/*; do
+        state=
+        while read -r name state _; do [ "$name" != State: ] || break; done <$task/status
+        case $state in R | D) is_ours $process && exit 1; break;; esac
+    done
+done 2>/dev/null
+"""
 
 # Ends early unless the root has under a MiB or no inode left. Some filesystems count no inodes.
 DISK_IS_FULL = f"""{HELPER_ENVIRONMENT}
@@ -93,7 +180,7 @@ while [ $more ]; do
     [ ! $can_grep ] || grepped=$(grep -ls "SANDLEASE_COMMAND=$tag" /proc/[0-9]*/environ)
     for folder in /proc/[0-9]*; do
         pid=${folder#/proc/}
-        eval "[ \$found_$pid ]" && continue
+        eval "[ \$found_$pid ] || [ $pid = $$ ]" && continue
         read -r line <$folder/stat || continue
         set -- ${line##*) }
         case $2 in '' | *[!0-9]*) set -- 0 0 0 0;; esac
@@ -125,25 +212,38 @@ class Tag:
         self.mark_for_printf = r"\365" + word
 
 
+def guest_timeout(command: Command) -> int | None:
+    """When the guest kills the command itself: a little after a caller who is still there would."""
+    if command.timeout and command.timeout < _LONGEST_WAIT:
+        return math.ceil(command.timeout) + 1
+    return None
+
+
 def supervised(command: Command, tag: Tag, *, passes_env: bool, padding: int) -> Command:
     """Wrap a command. It travels in variables, so `ps` and `pkill -f` see it only once."""
-    text = _launcher(command, tag)
+    text, seconds = _launcher(command, tag), guest_timeout(command)
     env = {
         f"SANDLEASE_{number}": text[start : start + _PIECE]
         for number, start in enumerate(range(0, len(text), _PIECE))
     }
     pieces = "".join(f"${name}" for name in env)
-    launch = f'eval "unset SANDLEASE_RUN {LINGER} {" ".join(env)}; {pieces}"'
+    launch = f'eval "unset SANDLEASE_RUN SANDLEASE_WATCH {LINGER} {" ".join(env)}; {pieces}"'
+    if seconds:
+        watch = _WATCH.format(environment=HELPER_ENVIRONMENT, seconds=seconds, tag=tag.number)
+        env["SANDLEASE_WATCH"] = watch + KILL
     if command.terminal:
-        env["SANDLEASE_RUN"] = launch
+        watched = _WATCH_TERMINAL.format(watchdog=_START_WATCHDOG)
+        env["SANDLEASE_RUN"] = f"{watched}\n{launch}" if seconds else launch
     else:
+        watched = _SUPERVISE_WATCHED.format(watchdog=f"trap '' HUP INT TERM; {_START_WATCHDOG}")
         env["SANDLEASE_RUN"] = _SUPERVISE.format(
-            count_kills=COUNT_KILLS,
+            counters=COUNTERS,
             environment=HELPER_ENVIRONMENT,
             launch=launch,
             linger=LINGER,
             mark=tag.mark_for_printf,
             padding=padding or "",
+            supervise=watched if seconds else "supervise",
         )
     argv: tuple[str, ...] = (SH, "-c", 'eval "$SANDLEASE_RUN"', "sh")
     if not passes_env:
@@ -169,7 +269,8 @@ def _launcher(command: Command, tag: Tag) -> str:
         _sized(command.terminal) if command.terminal else "exec 2>&1 >&5 5>&-",
         f"ulimit -S -m {tag.kibibytes} 2>/dev/null",
         f"export SANDLEASE_COMMAND='{tag.number}'",
-        f"printf '{tag.mark_for_printf} %d 0\\n' $$",
+        "echo $$ >&6; exec 6>&-" if guest_timeout(command) and not command.terminal else "",
+        f"printf '{tag.mark_for_printf} %d 0\\n' $$ || exit",
         "" if command.terminal else "exec >&4 4>&-",
         f"cd {_quote(command.cwd)} 2>/dev/null ||"
         f" {{ printf '%s\\n' {_quote(no_folder)} >&2; exit 126; }}",

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import KW_ONLY, dataclass
 
+import anyio
 from anyio.abc import ByteStream
 
 from sandlease.contract.files import Files
@@ -15,7 +16,7 @@ from sandlease.contract.shell.files import ShellFiles
 from sandlease.contract.shell.helpers import collect, helper
 from sandlease.contract.shell.process import SupervisedProcess, out_of_memory
 from sandlease.contract.values import Fault
-from sandlease.errors import ProviderUnavailable
+from sandlease.errors import LimitReached, ProviderUnavailable
 from sandlease.model.records import Result
 
 _DONE = "sandlease-done"
@@ -39,13 +40,12 @@ class Shell:
     is killed when it has left no room for an exec."""
 
     async def start(self, command: Command) -> Process:
-        tag = scripts.Tag()
+        tag, asked_at = scripts.Tag(), anyio.current_time()
         raw = await self.open_exec(
             scripts.supervised(command, tag, passes_env=self.passes_env, padding=self.padding)
         )
         control = functools.partial(self._control, user=command.user)
-        on_terminal = command.terminal is not None
-        process = SupervisedProcess(raw, tag, control, on_terminal=on_terminal, boot=self.boot)
+        process = SupervisedProcess(raw, tag, control, command, asked_at, boot=self.boot)
         try:
             await process.wait_until_started()
         except BaseException:
@@ -67,7 +67,7 @@ class Shell:
 
     async def memory_faults(self) -> tuple[Fault, ...]:
         """The latest kill for memory in this boot, if any, whichever command it struck."""
-        answer = await self.run(f"{scripts.COUNT_KILLS}; count_kills; printf %d $_kills")
+        answer = await self.run(f"{scripts.COUNTERS}; count; printf %d $_kills")
         kills = int(answer.stdout_bytes[:9]) if answer.stdout_bytes.isdigit() else 0
         return (out_of_memory(self.boot, kills),) if kills else ()
 
@@ -77,7 +77,7 @@ class Shell:
         command = Command(argv=argv, cwd="/", user=user)
         if not (self.last_resort and arguments):
             return await self._succeeds(command)
-        with contextlib.suppress(ProviderUnavailable):
+        with contextlib.suppress(ProviderUnavailable, LimitReached):
             if await self._succeeds(command):
                 return True
         await self.last_resort(script, *arguments)

@@ -1,5 +1,8 @@
 """From a spec to a container's configuration."""
 
+import os
+import sys
+
 from sandlease.contract import Request, Spec
 from sandlease.contract.common.workdir import choose_workdir
 from sandlease.contract.shell import SUPERVISOR_PROCESSES
@@ -41,14 +44,39 @@ def writes_to_host(spec: Spec) -> bool:
     return any(not mount.read_only for mount in spec.mounts)
 
 
+def is_snap(info: Json) -> bool:
+    """Under the snap's AppArmor profile, no-new-privileges fails every exec (snapd bug 1908448)."""
+    return str(info.get("DockerRootDir")).startswith("/var/snap/") and _has(info, "apparmor")
+
+
+def caller_as_user(spec: Spec, image_user: str, info: Json) -> str | None:
+    """Who takes the place of a root that would write to the caller's folders as the host's root."""
+    if spec.user or image_user.partition(":")[0] not in ("", "0", "root"):
+        return None
+    maps_owners = (
+        sys.platform != "linux"
+        or info.get("OperatingSystem") == "Docker Desktop"
+        or _has(info, "rootless")
+        or _has(info, "userns")
+    )
+    if writes_to_host(spec) and not maps_owners and os.geteuid():
+        return f"{os.geteuid()}:{os.getegid()}"
+    return None
+
+
+def _has(info: Json, option: str) -> bool:
+    return any(f"name={option}" in each for each in info.get("SecurityOptions") or ())
+
+
 def configure(request: Request, image: Json, info: Json) -> Json:
     """A container with no network. The spec's `env` stays out, and so out of snapshots."""
-    spec = request.spec
+    spec, user = request.spec, image["Config"].get("User", "")
     host: Json = {
         "NetworkMode": "none",
         "CapDrop": ["ALL"],
         "CapAdd": _CAPABILITIES,
-        "SecurityOpt": ["no-new-privileges"],
+        "SecurityOpt": [] if is_snap(info) else ["no-new-privileges"],
+        "OomScoreAdj": 1000,
         "Init": False,
         "LogConfig": {"Type": "none"},
         "Tmpfs": {RUN_FOLDER: "mode=755,size=16m"},
@@ -58,12 +86,15 @@ def configure(request: Request, image: Json, info: Json) -> Json:
         host |= {"Memory": spec.memory, "MemorySwap": spec.memory}
     if spec.cpus:
         host |= {"CpuPeriod": 100_000, "CpuQuota": round(spec.cpus * 100_000)}
+    if spec.disk:
+        host["StorageOpt"] = {"size": str(spec.disk)}
     if info.get("PidsLimit"):
         host["PidsLimit"] = (spec.pids or _DEFAULT_PIDS) + _INIT_PROCESSES + SUPERVISOR_PROCESSES
     return {
         "Image": image["Id"],
         "Labels": names.LABELS.of(request.ref)
-        | {names.IMAGE_USER: image["Config"].get("User", ""), names.ISOLATION: spec.isolation},
+        | {names.IMAGE_USER: caller_as_user(spec, user, info) or user}
+        | {names.ISOLATION: spec.isolation},
         "Entrypoint": ["/bin/sh"],
         "Cmd": ["-c", _INIT],
         "User": "0:0",

@@ -9,17 +9,27 @@ import anyio
 
 from sandlease.contract import Command, Process, Ref, Spec
 from sandlease.errors import ImageRefused, ProviderUnavailable, QuotaExceeded, Unsupported
-from sandlease.providers.docker import names
+from sandlease.providers.docker import inventory, names
+from sandlease.providers.docker.blueprint import caller_as_user
 from sandlease.providers.docker.container import ROOT, Container
+from sandlease.providers.docker.diagnosis import cannot_enforce
 from sandlease.providers.docker.engine import Engine, EngineError, Json
 
 # gVisor's kernel has always claimed this build date.
 _GVISOR = re.compile(r"Sun Jan 10 15:06:54 PST 2016|gvisor", re.IGNORECASE)
 _NO_SHELL = re.compile(r"/bin/sh.*(no such file|not found|permission denied)", re.IGNORECASE)
+_NO_QUOTAS = re.compile(r"storage[- ]?opt|qgroup", re.IGNORECASE)
 _NO_USER = re.compile(r"unable to find (user|group)|no matching entries in|uids and gids must be")
 
 _KERNEL = 'read -r kernel </proc/version; echo "$kernel"'
 _WHO_IF_LOCKED_OUT = '[ -w "$1" ] || echo "$(id -u):$(id -g)"'
+# Git, ssh and pip need a user to have a name and a home.
+_ADD_ACCOUNT = """
+grep -qs "^[^:]*:[^:]*:${1%:*}:" /etc/passwd && exit
+mkdir -p /home && mkdir /home/sandlease && chown "$1" /home/sandlease || exit
+[ -z "$(tail -c 1 /etc/passwd)" ] || echo >>/etc/passwd
+echo "sandlease:x:$1::/home/sandlease:/bin/sh" >>/etc/passwd
+"""
 _OPEN_NEW_DRIVES = 'for drive; do [ "$(stat -c %a "$drive")" != 755 ] || chmod 777 "$drive"; done'
 
 
@@ -45,7 +55,7 @@ async def start(container: Container) -> None:
 
 async def furnish(container: Container, spec: Spec) -> None:
     """Check and do what only the guest can. A plain sandbox of root's needs none of it."""
-    shell, config = container.shell, container.details["Config"]
+    shell = container.shell
     if spec.isolation == "gvisor":
         kernel = (await shell.run(_KERNEL, user=ROOT)).stdout.strip()
         if not _GVISOR.search(kernel):
@@ -55,15 +65,39 @@ async def furnish(container: Container, spec: Spec) -> None:
             )
     if drives := [drive.target for drive in spec.drives if not (drive.read_only or drive.subpath)]:
         await shell.run(_OPEN_NEW_DRIVES, *drives, user=ROOT)
+    if spec.cpus and not (await container.engine.info()).get("CpuCfsQuota"):
+        quota = await shell.run("cat /sys/fs/cgroup/cpu.max", user=ROOT)
+        if not quota.stdout[:1].isdigit():
+            raise cannot_enforce("cpus")
 
+
+async def settle_user(container: Container, spec: Spec) -> None:
+    """Give a new sandbox's user its workdir, if the engine made that for it."""
+    shell, config = container.shell, container.details["Config"]
     user, workdir = spec.user or config["Labels"][names.IMAGE_USER], config["WorkingDir"]
     if user in ("", "0", ROOT, "root"):
         return
+    if user == caller_as_user(spec, "", await container.engine.info()):
+        await shell.run(_ADD_ACCOUNT, user, user=ROOT)
     with _unknown_user_refused(user):
         owner = (await shell.run(_WHO_IF_LOCKED_OUT, workdir, user=user)).stdout.strip()
     shared = [mount.target for mount in spec.mounts] + [drive.target for drive in spec.drives]
-    if owner and not any(map(PurePosixPath(workdir).is_relative_to, shared)):
-        await shell.run('chown "$1" "$2" && chmod u+rwx "$2"', owner, workdir, user=ROOT)
+    is_shared = any(map(PurePosixPath(workdir).is_relative_to, shared))
+    if owner and not is_shared and not await _is_in_image(container, workdir):
+        await shell.run('chown "$1" "$2"', owner, workdir, user=ROOT)
+
+
+async def _is_in_image(container: Container, path: str) -> bool:
+    """The engine has made it by now, so a container that is never started is asked."""
+    engine, image = container.engine, container.details["Image"]
+    async with inventory.helper(engine, container.ref, image) as helper:
+        try:
+            await engine.call("HEAD", f"/containers/{helper}/archive", params={"path": path})
+        except EngineError as error:
+            if error.status != 404:
+                raise
+            return False
+    return True
 
 
 async def start_command(container: Container, command: Command) -> Process:
@@ -71,7 +105,7 @@ async def start_command(container: Container, command: Command) -> Process:
         try:
             return await container.shell.start(command)
         except ProviderUnavailable as error:
-            if "paused" not in str(error):
+            if not (error.never_ran and "paused" in str(error)):
                 raise
         # It was paused just as the exec began. This time the engine says so, or it is over.
         return await container.shell.start(command)
@@ -95,6 +129,8 @@ def _reworded(error: EngineError) -> Exception:
             "the image has no /bin/sh, which the docker provider needs to supervise commands: "
             "add one (BusyBox will do), or use the local provider"
         )
+    if _NO_QUOTAS.search(str(error)):
+        return Unsupported(f"the engine can't enforce disk: {error}")
     if "no space left" in str(error):
         return QuotaExceeded("the engine's disk is full: see `docker system df`")
     if error.status == 400:

@@ -17,6 +17,8 @@ from anyio.to_thread import run_sync
 from msgspec import structs
 
 from sandlease.contract import Command, Fault, Ref, State
+from sandlease.contract.common.exec import before_the_command
+from sandlease.contract.common.refusals import ATE_THE_DISK
 from sandlease.contract.shell import Exec, Shell
 from sandlease.contract.shell.scripts import LINGER
 from sandlease.errors import SandboxGone, SandboxPaused
@@ -26,6 +28,7 @@ from sandlease.providers.docker import inventory, names, pauses
 from sandlease.providers.docker.blueprint import ORDERS, STOPPED_EXIT_CODE
 from sandlease.providers.docker.engine import Engine, EngineError, Json, filters
 from sandlease.providers.docker.exec import DROPPED_BYTES, open_exec
+from sandlease.providers.docker.reserve import note_of_stop
 
 ROOT = "0:0"
 
@@ -152,7 +155,10 @@ class Container:
     async def _cause(self) -> Fault:
         state = self.details["State"]
         ended = datetime.fromisoformat(state["FinishedAt"]).timestamp()
-        if state["OOMKilled"] and await self._ran_out_of_memory_at(ended):
+        note = note_of_stop(self.folder)
+        if await note.exists() and await note.read_text() == state["StartedAt"]:
+            code, message = "DISK_FULL", ATE_THE_DISK
+        elif state["OOMKilled"] and await self._ran_out_of_memory_at(ended):
             code, message = "OUT_OF_MEMORY", "the sandbox went over its memory limit and was killed"
         elif state["ExitCode"] > 128:
             code, message = "VM_EXITED", f"the container died of signal {state['ExitCode'] - 128}"
@@ -180,11 +186,12 @@ class Container:
                     self.engine, self.id, self.folder, command, self._confirm_alive
                 )
             except EngineError as refusal:
-                await self._confirm_alive()
-                if self.status != "paused" and not _WAS_PAUSED.search(str(refusal)):
-                    raise
-            if (await self.state()).phase == "paused":
-                raise SandboxPaused("the sandbox is paused: resume it first")
+                with before_the_command():
+                    await self._confirm_alive()
+                    if self.status != "paused" and not _WAS_PAUSED.search(str(refusal)):
+                        raise
+                    if (await self.state()).phase == "paused":
+                        raise SandboxPaused("the sandbox is paused: resume it first") from None
 
     async def _confirm_alive(self) -> None:
         boot = self.details["State"]["StartedAt"]

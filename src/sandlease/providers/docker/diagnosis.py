@@ -2,7 +2,7 @@
 
 from sandlease.contract import Check, Spec
 from sandlease.errors import Unsupported
-from sandlease.providers.docker.blueprint import GVISOR_KEEPS_FILES, writes_to_host
+from sandlease.providers.docker.blueprint import GVISOR_KEEPS_FILES, is_snap, writes_to_host
 from sandlease.providers.docker.engine import Engine, Json
 
 _SMALLEST_MEMORY = 6 << 20
@@ -11,30 +11,39 @@ _SMALLEST_MEMORY = 6 << 20
 async def diagnose(engine: Engine, gvisor_runtime: str) -> list[Check]:
     info = await engine.info(fresh=True)
     product = "Podman" if engine.is_podman else "Docker"
-    answers = Check("engine", True, f"{product} {info['ServerVersion']} at {engine.endpoint.url}")
+    checks = [Check("engine", True, f"{product} {info['ServerVersion']} at {engine.endpoint.url}")]
+    if is_snap(info):
+        cause = "the Docker snap can't set no-new-privileges, so setuid programs work in sandboxes"
+        fix = "install Docker from its apt repository"
+        checks.append(Check("privileges", False, cause, fix, optional=True))
     try:
         limited = Spec(memory=1 << 30, cpus=1, pids=100)
         refuse_the_unenforceable(limited, engine, info, gvisor_runtime)
     except Unsupported as error:
         cause, _, fix = str(error).partition(": ")
-        return [answers, Check("limits", False, cause, fix or None, optional=True)]
-    return [answers, Check("limits", True, "it enforces memory, cpus and pids")]
+        return [*checks, Check("limits", False, cause, fix or None, optional=True)]
+    return [*checks, Check("limits", True, "it enforces memory, cpus and pids")]
 
 
 def refuse_the_unenforceable(spec: Spec, engine: Engine, info: Json, gvisor_runtime: str) -> None:
     """Engines drop a limit that they can't enforce, with no more than a warning."""
     if info.get("OSType") != "linux":
         raise Unsupported("the engine runs Windows containers: switch it to Linux containers")
+    if engine.is_podman and info.get("CgroupVersion") == "2":
+        # It looks for cgroup v1's files, and so always says no. The container is asked instead.
+        info = info | {"CpuCfsQuota": True}
     for option, feature in (
         ("memory", "MemoryLimit"),
         ("cpus", "CpuCfsQuota"),
         ("pids", "PidsLimit"),
     ):
         if getattr(spec, option) and (not info.get(feature) or info.get("CgroupDriver") == "none"):
-            raise Unsupported(
-                f"the engine can't enforce {option}: give it that cgroup controller (a rootless "
-                f"engine needs cgroup v2 and systemd's delegation), or leave {option} out"
-            )
+            raise cannot_enforce(option)
+    if spec.disk and (engine.is_podman or not _has_quotas(info)):
+        raise Unsupported(
+            "the engine can't enforce disk: that takes Docker with overlay2 on XFS mounted with "
+            "pquota, or with btrfs or zfs. Use the local or the vm provider, or leave disk out"
+        )
     if spec.memory and spec.memory < _SMALLEST_MEMORY:
         raise Unsupported("the engine's smallest memory limit is 6 MiB")
     if spec.cpus and spec.cpus < 0.01:
@@ -57,6 +66,22 @@ def refuse_the_unenforceable(spec: Spec, engine: Engine, info: Json, gvisor_runt
             "writable mounts need seccomp, which gVisor and some engines lack, to keep the guest "
             "from leaving a setuid-root file on the host: download the results, or use a drive"
         )
+
+
+def cannot_enforce(option: str) -> Unsupported:
+    return Unsupported(
+        f"the engine can't enforce {option}: give it that cgroup controller (a rootless "
+        f"engine needs cgroup v2 and systemd's delegation), or leave {option} out"
+    )
+
+
+def _has_quotas(info: Json) -> bool:
+    """These drivers enforce a size or refuse it. Others may ignore it."""
+    status = dict(info.get("DriverStatus") or ())
+    if "driver-type" in status:  # one of containerd's snapshotters
+        return False
+    on_xfs = info.get("Driver") == "overlay2" and status.get("Backing Filesystem") == "xfs"
+    return on_xfs or info.get("Driver") in ("btrfs", "zfs")
 
 
 def _require_gvisor(engine: Engine, info: Json, runtime: str) -> None:

@@ -109,28 +109,13 @@ class Drives:
         return writers
 
     async def _make_folder(self, ref: Ref, image: str, volume: Json, subpath: str) -> None:
-        helper = names.helper_name(ref)
-        config = {
-            "Image": image,
-            "Labels": names.LABELS.of(ref),
-            "Entrypoint": ["/never-started"],
-            "User": "0:0",
-            "HostConfig": {
-                "NetworkMode": "none",
-                "Mounts": [self._mount(volume, DriveMount("", _IN_HELPER))],
-            },
-        }
-        await self._engine.remove(f"/containers/{helper}", v="1")
-        await self._engine.call("POST", "/containers/create", params={"name": helper}, json=config)
-        try:
+        mount = self._mount(volume, DriveMount("", _IN_HELPER))
+        async with inventory.helper(self._engine, ref, image, mount) as helper:
             path = _IN_HELPER
             for part in subpath.split("/"):
                 path += f"/{part}"
                 if not await self._is_folder(helper, path):
                     raise _no_folder(subpath)
-        finally:
-            with anyio.move_on_after(10, shield=True):
-                await self._engine.remove(f"/containers/{helper}", v="1")
 
     async def _is_folder(self, helper: str, path: str) -> bool:
         """Make it if it is missing."""

@@ -5,6 +5,7 @@ import contextlib
 import json
 import time
 from collections.abc import AsyncGenerator
+from pathlib import Path
 
 import anyio
 
@@ -12,6 +13,7 @@ from sandlease.contract.common.news import Subscribers
 from sandlease.errors import SandleaseError
 from sandlease.providers.docker import names
 from sandlease.providers.docker.engine import Engine, filters, log
+from sandlease.providers.docker.reserve import Reserve
 
 _NEWS = ["start", "die", "oom", "pause", "unpause"]
 _RECONNECT_SECONDS = 1
@@ -19,10 +21,12 @@ _LOOK_ANYWAY_SECONDS = 60
 
 
 class Events:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, root: Path) -> None:
         self._engine = engine
+        self._root = root
         self._watchers = Subscribers()
         self._following: asyncio.Task[None] | None = None
+        self._guarding: asyncio.Task[None] | None = None
         self._connected = False
         self.out_of_memory: set[str] = set()
         """Watched sandboxes that have lost a process to their limit, until someone has looked."""
@@ -33,6 +37,9 @@ class Events:
             news.set()
         if not self._following:
             self._following = asyncio.create_task(self._follow())
+            if self._engine.endpoint.socket:  # or else its disk is another machine's
+                reserve = Reserve(self._engine, self._root, self._watchers.keys)
+                self._guarding = asyncio.create_task(reserve.guard())
         try:
             with self._watchers.including(key, news):
                 while True:
@@ -47,9 +54,9 @@ class Events:
                 self.close()
 
     def close(self) -> None:
-        if self._following:
-            self._following.cancel()
-        self._following, self._connected = None, False
+        for task in filter(None, (self._following, self._guarding)):
+            task.cancel()
+        self._following, self._guarding, self._connected = None, None, False
 
     async def _follow(self) -> None:
         while True:

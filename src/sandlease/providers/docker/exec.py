@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from sandlease.contract import Command, Exit, Output, Terminal
+from sandlease.contract import Command, Exit, Output, Terminal, never_ran
+from sandlease.contract.common.exec import before_the_command
 from sandlease.contract.shell import Exec
-from sandlease.errors import SandboxGone
+from sandlease.errors import OutOfDescriptors, SandboxGone
 from sandlease.providers.docker.engine import Engine, EngineError
 from sandlease.providers.docker.pauses import outwait_pauser
 
@@ -35,6 +36,23 @@ async def open_exec(
     command: Command,
     confirm_alive: Callable[[], Awaitable[None]],
 ) -> Exec:
+    with before_the_command():
+        path = await _create(engine, container, folder, command)
+    on_terminal = bool(command.terminal)
+    try:
+        response = await engine.open(
+            "POST",
+            f"{path}/start",
+            json={"Detach": False, "Tty": on_terminal},
+            headers={"Connection": "Upgrade", "Upgrade": "tcp"},
+        )
+    except (EngineError, OutOfDescriptors) as refusal:
+        raise never_ran(refusal) from None
+    engine.execs.setdefault(container, set()).add(response)
+    return _EngineExec(engine, container, path, response, on_terminal, confirm_alive)
+
+
+async def _create(engine: Engine, container: str, folder: Path, command: Command) -> str:
     terminal = command.terminal
     # Only the second look is needed for safety. This one spares the pauser an exec to wait for.
     await outwait_pauser(folder)
@@ -54,16 +72,8 @@ async def open_exec(
             "DetachKeys": "ctrl-_,ctrl-^,ctrl-],ctrl-\\,ctrl-^,ctrl-_,ctrl-],ctrl-^",
         },
     )
-    path = f"/exec/{created['Id']}"
     await outwait_pauser(folder)
-    response = await engine.open(
-        "POST",
-        f"{path}/start",
-        json={"Detach": False, "Tty": bool(terminal)},
-        headers={"Connection": "Upgrade", "Upgrade": "tcp"},
-    )
-    engine.execs.setdefault(container, set()).add(response)
-    return _EngineExec(engine, container, path, response, bool(terminal), confirm_alive)
+    return f"/exec/{created['Id']}"
 
 
 class _EngineExec(Exec):

@@ -23,7 +23,14 @@ from sandlease.providers.docker.names import REPOSITORY
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm"}
 _TAR = {"Content-Type": "application/x-tar"}
 _FROM = re.compile(r"(?:^\s*FROM\s+(?:--\S+\s+)*|--from=)(\S+)", re.IGNORECASE | re.MULTILINE)
-_OUTAGE = re.compile(r"dial tcp|timeout|timed out|connection reset|EOF|status:? 5\d\d")
+# The classic store quotes a registry's error code. Containerd's gives the status line, or only the
+# registry's own words, which come with the status if the pull fails before any progress.
+_THROTTLED = re.compile(r"too ?many ?requests|rate limit|: 429\b", re.IGNORECASE)
+_OUTAGE = re.compile(
+    r"dial tcp|\b[Tt]imeout\b|timed out|connection reset|EOF|(:|status|code) 5\d\d\b"
+    r"|(?i:service unavailable|internal (server )?error)"
+)
+_FAILED_STEP = re.compile(r"returned a non-zero code|while running runtime|exit status")
 
 
 class Images:
@@ -82,10 +89,8 @@ class Images:
             )
         except EngineError as error:
             message = f"{name} can't be pulled: {error}"
-            if "toomanyrequests" in message:
-                raise Throttled(message) from None
-            if _OUTAGE.search(str(error)):
-                raise ProviderUnavailable(message) from None
+            if outage := _outage(error.status, str(error).replace(reference.repository, "")):
+                raise outage(message) from None
             if login and re.search("unauthorized|authentication|username", str(error)):
                 raise CredentialsRejected(f"{message}. Run `docker login` again") from None
             raise ImageRefused(f"{message}. Check its name, or run `docker login`") from None
@@ -123,8 +128,18 @@ class Images:
                     headers=_TAR | {"X-Registry-Config": _header(logins)},
                 )
             except EngineError as error:
-                raise ImageRefused(f"the build of {image.context} failed: {error}") from None
+                cause = str(error).rpartition("\n")[2]  # before it stands what the build printed
+                outage = not _FAILED_STEP.search(str(error)) and _outage(error.status, cause)
+                kind = outage or ImageRefused
+                raise kind(f"the build of {image.context} failed: {error}") from None
         return await self._made(name)
+
+
+def _outage(status: int, said: str) -> type[ProviderUnavailable] | None:
+    """The kind of a failure that is the registry's, and says nothing of the image."""
+    if status == 429 or _THROTTLED.search(said):
+        return Throttled
+    return ProviderUnavailable if status in (502, 503, 504) or _OUTAGE.search(said) else None
 
 
 def _login(registry: str) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Finds our containers among an engine's others, and removes them."""
 
 import contextlib
+from collections.abc import AsyncIterator
 
 import anyio
 
@@ -23,6 +24,29 @@ async def find(engine: Engine, ledger: str) -> list[Ref]:
 async def look_up(engine: Engine, name_or_id: str, ref: Ref) -> Json | None:
     details: Json | None = await engine.find(f"/containers/{name_or_id}/json")
     return details if details and names.LABELS.match(ref, details["Config"]["Labels"]) else None
+
+
+@contextlib.asynccontextmanager
+async def helper(engine: Engine, ref: Ref, image: str, *mounts: Json) -> AsyncIterator[str]:
+    """A container that never runs, whose files the engine can be asked about."""
+    name = names.helper_name(ref)
+    config = {
+        "Image": image,
+        "Labels": names.LABELS.of(ref),
+        "Entrypoint": ["/never-started"],
+        "User": "0:0",
+        "WorkingDir": "/",
+        "HostConfig": {"NetworkMode": "none", "Mounts": mounts},
+    }
+    await engine.remove(f"/containers/{name}", v="1")
+    try:
+        # If the request were dropped, the container could turn up after its clean-up.
+        with anyio.CancelScope(shield=True):
+            await engine.call("POST", "/containers/create", params={"name": name}, json=config)
+        yield name
+    finally:
+        with anyio.move_on_after(10, shield=True):
+            await engine.remove(f"/containers/{name}", v="1")
 
 
 async def remove(engine: Engine, details: Json) -> None:

@@ -16,7 +16,7 @@ def name(ref: Ref) -> str:
 
 
 def helper_name(ref: Ref) -> str:
-    """A container that never runs, and is there only while a sandbox's drives are looked at."""
+    """A container that never runs, and is there only while a sandbox is being set up."""
     return f"{name(ref)}_helper"
 
 

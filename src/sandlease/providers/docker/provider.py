@@ -28,6 +28,7 @@ from sandlease.contract import (
     Spec,
     State,
 )
+from sandlease.contract.common.exec import before_the_command
 from sandlease.contract.common.loading import Lazy
 from sandlease.contract.shell import ShellFiles
 from sandlease.errors import SandboxGone, SandleaseError
@@ -55,7 +56,7 @@ class _Parts:
         self.images = Images(self.engine, home)
         self.snapshots = Snapshots(self.engine, self.root)
         self.drives = Drives(self.engine, self.root)
-        self.events = Events(self.engine)
+        self.events = Events(self.engine, self.root)
         self.networks = Networks()
 
 
@@ -74,7 +75,7 @@ class DockerProvider(Provider):
     cgroup_parent: str | None = None
     settling_time: float = 5.0
 
-    capabilities = frozenset(Capability) - {Capability.DISK}
+    capabilities = frozenset(Capability)
     isolation = "gvisor"
     container_accepts = Accepts.LOADABLE
     environment = ("DOCKER_", *HOST_VARIABLES)
@@ -107,6 +108,7 @@ class DockerProvider(Provider):
             container = await self._container(structs.replace(request.ref, native=native))
             await boot.start(container)
         await boot.furnish(container, spec)
+        await boot.settle_user(container, spec)
         if self._is_filtered(spec.network):
             await parts.networks.set_rules(container, spec.network)
         return Created(
@@ -157,8 +159,9 @@ class DockerProvider(Provider):
                 yield
 
     async def start(self, ref: Ref, command: Command) -> Process:
-        parts, container = await self._parts(), await self._container(ref)
-        env = await parts.networks.environment(container) | command.env
+        with before_the_command():
+            parts, container = await self._parts(), await self._container(ref)
+            env = await parts.networks.environment(container) | command.env
         return await boot.start_command(container, structs.replace(command, env=env))
 
     def files(self, ref: Ref, user: str | None) -> Files:

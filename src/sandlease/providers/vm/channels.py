@@ -9,10 +9,11 @@ from typing import Any
 import anyio
 import asyncssh
 
+from sandlease.contract.common.exec import before_the_command
 from sandlease.contract.common.streams import PieceStream
 from sandlease.contract.process import Exit, Output, Terminal
 from sandlease.contract.shell import Exec
-from sandlease.errors import ProviderUnavailable, SandboxGone
+from sandlease.errors import LimitReached, ProviderUnavailable, SandboxGone
 from sandlease.providers.vm.link import PATIENCE, Link
 
 _BUFFER_BYTES = 1 << 20
@@ -52,7 +53,8 @@ class _Channel(asyncssh.SSHClientSession[bytes], asyncssh.SSHTCPSession[bytes]):
 
     async def open(self, opener: _Opener) -> None:
         """Raises `asyncssh.Error` if the guest refuses."""
-        connection = await self.link.acquire()
+        with before_the_command():
+            connection = await self.link.acquire()
         opened: asyncio.Future[Exception | None] = asyncio.Future()
         self.link.release_after(self._live(lambda: opener(connection), opened))
         try:
@@ -170,8 +172,10 @@ class GuestExec(Exec):
         channel = _Channel(link, is_session=True)
         try:
             await channel.open(lambda ssh: ssh.create_session(lambda: channel, **options))
+        except asyncssh.ChannelOpenError as error:
+            raise LimitReached(f"the guest has no room for a command: {error}") from None
         except asyncssh.Error as error:
-            raise ProviderUnavailable(f"the guest has no room for a command: {error}") from None
+            raise ProviderUnavailable(f"the guest didn't take the command: {error}") from None
         return cls(channel)
 
     async def receive(self) -> Output | Exit:

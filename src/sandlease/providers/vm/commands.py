@@ -7,12 +7,14 @@ import secrets
 import shlex
 import time
 
+import anyio
 from msgspec import structs
 
+from sandlease.contract.common.exec import before_the_command
 from sandlease.contract.process import Command, Exit, Process, Terminal
 from sandlease.contract.shell.helpers import MAX_STDERR
 from sandlease.contract.shell.process import SupervisedProcess
-from sandlease.contract.shell.scripts import SH, Tag
+from sandlease.contract.shell.scripts import SH, Tag, guest_timeout
 from sandlease.errors import InvalidArgument, Unsupported
 from sandlease.model.records import Result
 from sandlease.providers.vm.channels import GuestExec
@@ -50,21 +52,24 @@ async def _open(link: Link, script: str, terminal: Terminal | None = None) -> Gu
 
 async def start(link: Link, command: Command) -> Process:
     """`command` holds all of its variables, and names its user."""
-    link.require_room()
-    tag = Tag()
+    with before_the_command():
+        link.require_room()
+    tag, asked_at = Tag(), anyio.current_time()
     cgroup = f"/sys/fs/cgroup/sandbox/{secrets.token_hex(8)}"
     script = (
         f"mark='{tag.mark_for_printf}' cgroup={cgroup} terminal={'1' if command.terminal else ''}\n"
+        f"timeout={guest_timeout(command) or ''}\n"
         f"{'' if command.stdin or command.terminal else 'exec </dev/null'}\n"
         f"set -- {shlex.join(_arguments(command))}\n"
         ". /sandlease/run.sh"
     )
     if len(os.fsencode(script)) > _MAX_INLINE:
         path = f"/run/{secrets.token_hex(8)}"
-        await control(link, f"cat >{path}", os.fsencode(f"rm {path}\n{script}"))
+        with before_the_command():
+            await control(link, f"cat >{path}", os.fsencode(f"rm {path}\n{script}"))
         script = f". {path}"
     raw = await _open(link, script, command.terminal)
-    process = _GuestProcess(raw, tag, link, cgroup, command.terminal is not None)
+    process = _GuestProcess(raw, tag, command, asked_at, link, cgroup)
     try:
         if await process.wait_until_started() == 0:
             raise Unsupported(f"the image has no user or group {command.user!r}")
@@ -101,9 +106,9 @@ class _GuestProcess(SupervisedProcess):
     """The toolkit's marks, with a cgroup that holds every descendant and counts OOM kills."""
 
     def __init__(
-        self, raw: GuestExec, tag: Tag, link: Link, cgroup: str, on_terminal: bool
+        self, raw: GuestExec, tag: Tag, command: Command, asked_at: float, link: Link, cgroup: str
     ) -> None:
-        super().__init__(raw, tag, self._run_among_commands, on_terminal=on_terminal, boot=None)
+        super().__init__(raw, tag, self._run_among_commands, command, asked_at, boot=None)
         self._link = link
         self._cgroup = cgroup
 
@@ -113,6 +118,10 @@ class _GuestProcess(SupervisedProcess):
             f"cd {self._cgroup} && echo 1 >cgroup.kill &&"
             " while grep -q 'populated 1' cgroup.events; do usleep 10000; done",
         )
+
+    @property
+    def _recognition(self) -> str:
+        return f"tag={self._cgroup.rpartition('/')[2]} files=cgroup"
 
     async def _run_among_commands(self, script: str, *arguments: str) -> bool:
         argv = ("nsenter", "-m/run/ns/mnt", "-p/run/ns/pid", "sh", "-c", script, "sh", *arguments)

@@ -8,6 +8,7 @@ from anyio.abc import ByteStream
 from anyio.to_thread import run_sync
 from msgspec import structs
 
+from sandlease.contract.common.exec import before_the_command
 from sandlease.contract.process import Command, Process
 from sandlease.errors import InvalidArgument, ProviderUnavailable, Unsupported
 from sandlease.images import ImageStore, StoredImage
@@ -64,7 +65,8 @@ class Guests:
 
     async def start(self, folder: SandboxFolder, command: Command, own: bool = False) -> Process:
         """With `own` it is one of `ShellFiles`' scripts, and runs on our utilities."""
-        record = await run_sync(folder.record)
+        with before_the_command():
+            record = await run_sync(folder.record)
         command = structs.replace(
             commands.with_our_utilities(command) if own else command,
             env=record.env | guest_environment(record.network) | command.env,

@@ -3,10 +3,14 @@
 It writes down how QEMU ended, with the last of its output. The guest writes that output, so it
 can't go to a file as it comes. This runs as a script, with the standard library alone.
 
+It also spares the host: the kernel kills QEMU first when memory runs out, and a guest that is
+eating the last of the disk is stopped.
+
 With a builder's pid, the VM serves that process and no sandbox. No lease covers it, so the keeper
 ends it and deletes its folder when the builder dies.
 """
 
+import contextlib
 import os
 import select
 import sys
@@ -14,6 +18,34 @@ import sys
 _TAIL_BYTES = 16384
 _SIGKILL = 9
 _PR_SET_PDEATHSIG = 1
+
+_DISK = "../disk.qcow2"
+_RESERVED_BYTES = 2 << 30
+_HARMLESS_BYTES = 4 << 20
+_FASTEST_WRITER = 8e9
+
+
+class _Disk:
+    def __init__(self) -> None:
+        self.next_look = 0.0
+        self._size = self._size_with_room = self._measure()
+
+    def is_eaten(self) -> bool:
+        """Since the space ran low, the guest has taken more than is left, and is still at it."""
+        room = os.statvfs(".")
+        free = room.f_bavail * room.f_frsize
+        self.next_look = min(max(free / _FASTEST_WRITER, 0.05), 5)
+        before, self._size = self._size, self._measure()
+        if free >= min(room.f_blocks * room.f_frsize // 4, _RESERVED_BYTES):
+            self._size_with_room = self._size
+        taken = self._size - self._size_with_room
+        return self._size > before and taken > max(free, _HARMLESS_BYTES)
+
+    def _measure(self) -> int:
+        try:
+            return os.stat(_DISK).st_blocks * 512
+        except OSError:
+            return 0
 
 
 def main(folder: str, builder: int, argv: list[str]) -> None:
@@ -32,13 +64,19 @@ def main(folder: str, builder: int, argv: list[str]) -> None:
         os.dup2(sink, 2)
         if builder:
             _die_with(keeper)
+        _go_first()
         os.execv(argv[0], argv)
     os.close(sink)
 
-    tail = b""
+    tail, disk = b"", _Disk()
     # Once its folder has been deleted, nothing else could find this VM to end it.
     while os.fstat(alive).st_nlink and (not builder or os.getppid() == builder):
-        if select.select([output], [], [], 0.2 if builder else 5)[0]:
+        if not builder and disk.is_eaten():
+            os.kill(qemu, _SIGKILL)
+            with contextlib.suppress(OSError):
+                open("disk-full", "w").close()
+            break
+        if select.select([output], [], [], 0.2 if builder else disk.next_look)[0]:
             if not (data := os.read(output, _TAIL_BYTES)):
                 break
             tail = (tail + data)[-_TAIL_BYTES:]
@@ -52,6 +90,11 @@ def main(folder: str, builder: int, argv: list[str]) -> None:
     else:
         with open("ending", "wb") as file:
             file.write(b"%d\n%s" % (code, tail))
+
+
+def _go_first() -> None:
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
 
 
 def _die_with(keeper: int) -> None:

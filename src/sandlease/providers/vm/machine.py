@@ -3,6 +3,7 @@
 alive      a FIFO that QEMU and its keeper hold open, and nobody writes
 qemu.pid   locked by QEMU, so the kernel says which process that is
 ending     how it ended, from the keeper
+disk-full  there if the keeper ended it for eating the last of the disk
 monitor, line0, line1, ...   its sockets
 """
 
@@ -137,6 +138,9 @@ class Machine:
                     signal.pidfd_send_signal(handle, signal.SIGKILL)
             finally:
                 os.close(handle)
+
+    def ate_the_disk(self) -> bool:
+        return (self.folder / "disk-full").exists()
 
     def ending(self) -> str:
         """Say in a few words how it ended."""

@@ -33,6 +33,7 @@ from sandlease.errors import (
     InvalidArgument,
     InvalidSettings,
     ProviderUnavailable,
+    Unsupported,
 )
 from sandlease.host.locks import locked
 from sandlease.images import ImageStore
@@ -50,6 +51,8 @@ from sandlease.providers.vm.qemu import DEFAULT_MEMORY, MAX_DISK, host_boot
 if TYPE_CHECKING:
     from sandlease.providers.vm.guests import Guests
 
+_DISK_SIZES = range(64 << 20, MAX_DISK // 4 + 1)
+
 
 class VmProvider(Provider):
     """Runs each sandbox in a QEMU virtual machine, restored from a template."""
@@ -57,7 +60,7 @@ class VmProvider(Provider):
     image: str = "python:3.13-slim"
     """The image of a sandbox that names none."""
     disk: int | str = "10GiB"
-    """How much a sandbox can write."""
+    """How much a sandbox can write, unless it is created with a `disk` of its own."""
     emulation: Emulation = "never"
     """Whether to emulate the processor where KVM or HVF doesn't work. That is no security
     boundary, so an "allowed" one counts as `isolation="process"`, and only a "trusted" one as "vm".
@@ -72,6 +75,7 @@ class VmProvider(Provider):
             Capability.PTY,
             Capability.CPUS,
             Capability.MEMORY,
+            Capability.DISK,
             Capability.PUBLIC_NETWORK,
             Capability.ALLOW_LIST,
             Capability.SET_NETWORK,
@@ -93,7 +97,7 @@ class VmProvider(Provider):
             self._room = parse_size(self.disk, "disk")
         except InvalidArgument as error:
             raise InvalidSettings(str(error)) from None
-        if not 64 << 20 <= self._room <= MAX_DISK // 4:
+        if self._room not in _DISK_SIZES:
             raise InvalidSettings(f"disk must be from 64MiB to 1TiB, not {self.disk!r}")
 
     @cached_property
@@ -126,6 +130,8 @@ class VmProvider(Provider):
         return image or await run_sync(parse_image, self.image)
 
     async def check(self, spec: Spec) -> None:
+        if spec.disk and spec.disk not in _DISK_SIZES:
+            raise Unsupported("a VM's disk must be from 64MiB to 1TiB")
         if spec.network != "none":
             check_upstream()
         await self._store.check(await self._image(spec.image))
@@ -160,7 +166,7 @@ class VmProvider(Provider):
         workdir = choose_workdir(spec, image.workdir)
         with _host_errors():
             await run_sync(self._store.pin, image, folder.pin)
-            base = await guests.disk_of(image, self._room, await self.host.hardware())
+            base = await guests.disk_of(image, spec.disk or self._room, await self.host.hardware())
             record = Record(
                 boot=await run_sync(folder.only_boot),
                 host_boot=await run_sync(host_boot),

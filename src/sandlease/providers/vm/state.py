@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 import anyio
 from anyio.to_thread import run_sync
 
+from sandlease.contract.common.refusals import ATE_THE_DISK
 from sandlease.contract.values import Fault, State
 from sandlease.errors import SandboxGone
 from sandlease.model.records import Metrics
@@ -30,6 +31,8 @@ def _from_files(folder: SandboxFolder) -> State | str | None:
         if machine.is_running():
             return record.boot
         cause = Fault("VM_EXITED", f"the VM exited: {machine.ending()}", id=record.boot)
+        if machine.ate_the_disk():
+            cause = Fault("DISK_FULL", ATE_THE_DISK, id=record.boot)
         state = State("dead", cause) if record.host_boot == host_boot() else State("stopped")
     else:
         state = State("starting")

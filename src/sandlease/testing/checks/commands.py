@@ -112,6 +112,29 @@ class CommandChecks(Harness):
         eventually(lambda: box.files.stat(place).size > rounds + 3, "more rounds of the job")
         sh(box, 'kill "$1"', pid)
 
+    def test_output_that_a_child_passes_on_is_whole(self, box: Sandbox, place: str) -> None:
+        # What bash's `exec > >(tee log) 2>&1` does, with a `tee` that is busy when the script ends.
+        script = """
+            mkfifo "$1"
+            (read -r first; n=0; while [ -e /proc/$$ -a $n -lt 99 ]; do n=$((n+1)); done
+             echo $first; exec tee "$1.log") <"$1" &
+            exec >"$1" 2>&1; seq 3; exit 4
+        """
+        for turn in range(5):
+            result = box.run(["sh", "-c", script, "sh", f"{place}-{turn}"], timeout=120)
+            assert (result.exit_code, result.stdout, result.truncated) == (4, "1\n2\n3\n", False)
+
+    def test_an_idle_job_that_holds_the_output_costs_nothing_of_it(self, box: Sandbox) -> None:
+        result = box.run("sleep 600 & echo $!", timeout=120)
+        assert (result.exit_code, result.truncated) == (0, False)
+        sh(box, 'kill "$1"', result.stdout.strip())
+
+    def test_output_that_is_still_coming_is_truncated(self, box: Sandbox) -> None:
+        job = "while echo noise; do n=0; while [ $n -lt 20 ]; do n=$((n+1)); done; done"
+        result = box.run(f"({job}) & echo $! >&2", timeout=120)
+        sh(box, 'kill "$1"', result.stderr.strip())
+        assert (result.exit_code, result.truncated) == (0, True)
+
     def test_a_timeout_kills_every_descendant_and_keeps_the_output(self, box: Sandbox) -> None:
         bystander = sh(box, "sleep 600 >/dev/null 2>&1 & echo $!")
         # The family must be complete before the timeout, however slow the guest is.

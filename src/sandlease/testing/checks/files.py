@@ -2,6 +2,7 @@
 
 import errno
 import filecmp
+import io
 import os
 import random
 import time
@@ -12,6 +13,7 @@ import pytest
 from sandlease import Sandbox
 from sandlease.testing.guest import sh
 from sandlease.testing.harness import MIB, Harness
+from sandlease.testing.inventory import eventually
 
 
 class FileChecks(Harness):
@@ -90,6 +92,33 @@ class FileChecks(Harness):
         assert not_empty.value.errno == errno.ENOTEMPTY
         assert box.files.read_text(file) == "kept"
 
+    def test_only_a_regular_file_is_read(self, box: Sandbox, place: str) -> None:
+        sh(box, 'mkfifo "$1"', place)
+        for path in (place, "/dev/zero"):
+            with pytest.raises(OSError, match="not a regular file") as failure:
+                box.files.read_text(path)
+            assert failure.value.errno == errno.EINVAL
+        assert box.files.read_bytes("/dev/null") == b""
+        assert box.files.read_bytes("/proc/uptime")
+        box.files.remove(place)
+
+    def test_a_write_keeps_a_files_mode_and_links(self, box: Sandbox, place: str) -> None:
+        box.files.write(f"{place}/file", "old and longer", mode=0o750)
+        sh(box, 'cd "$1"; ln file hard; ln -s file soft', place)
+        box.files.write(f"{place}/soft", "new")
+        script = 'cd "$1"; ls -A; stat -c %a file; readlink soft; cat hard'
+        assert sh(box, script, place).split() == ["file", "hard", "soft", "750", "file", "new"]
+
+    def test_a_write_whose_source_fails_leaves_what_was_there(
+        self, box: Sandbox, place: str
+    ) -> None:
+        box.files.write(f"{place}/file", "whole")
+        for name in ("file", "new"):
+            with pytest.raises(_SourceFailed):
+                box.files.write(f"{place}/{name}", _FailingSource(bytes(100_000)))
+        eventually(lambda: sh(box, 'ls -A "$1"', place) == "file", "the removal of the parts", 30)
+        assert box.files.read_text(f"{place}/file") == "whole"
+
     def test_a_guests_symlink_never_leads_to_the_host(
         self, box: Sandbox, place: str, tmp_path: Path
     ) -> None:
@@ -132,6 +161,18 @@ class FileChecks(Harness):
         box.files.download(place, tmp_path / "received")
         assert _describe(tmp_path / "received") == _describe(sent)
         box.files.remove(place, recursive=True)
+
+
+class _SourceFailed(OSError):
+    pass
+
+
+class _FailingSource(io.BytesIO):
+    def read1(self, size: int | None = -1) -> bytes:
+        if data := super().read1(size):
+            return data
+        time.sleep(0.3)  # so that the first bytes have arrived
+        raise _SourceFailed
 
 
 def _describe(root: Path) -> dict[Path, object]:

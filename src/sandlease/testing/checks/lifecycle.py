@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from sandlease import Sandbox
+from sandlease import Sandbox, Snapshot
 from sandlease.contract import Capability, Provider, Ref
 from sandlease.errors import SandboxGone, SandboxPaused
 from sandlease.testing.guest import alive, sh
@@ -103,6 +103,32 @@ class LifecycleChecks(Harness):
             assert sh(own, "cat kept") == "through the pause"
             own.pause()
         assert inventory.phase(ref) is None
+
+    def test_a_guest_gets_no_signal_from_a_pause_or_a_snapshot(
+        self, provider: Provider, options: Options
+    ) -> None:
+        if not {Capability.PAUSE, Capability.SNAPSHOTS} & provider.capabilities:
+            return  # their own checks see that they are refused
+        # A shell runs the traps of waiting signals in the order of their numbers.
+        witness = """
+            trap 'echo stopped >>seen' CONT; trap 'echo asked >>seen; exit' WINCH
+            echo $$ >witness; while :; do sleep 0.1; done
+        """
+        with Sandbox.ephemeral(**options) as box:
+            start = 'sh -c "$1" >/dev/null 2>&1 & until [ -s witness ]; do sleep 0.1; done'
+            sh(box, start, witness)
+            if Capability.SNAPSHOTS in provider.capabilities:
+                box.snapshot(name := f"conformance-{secrets.token_hex(4)}")
+                Snapshot.delete(name, provider=provider)
+            if Capability.PAUSE in provider.capabilities:
+                box.pause()
+                box.resume()
+            # At some vendors no process outlives a pause.
+            ask = """
+                kill -WINCH $(cat witness) || { echo asked; exit; }
+                until grep -qs asked seen; do sleep 0.1; done; cat seen
+            """
+            assert sh(box, ask) == "asked"
 
     def test_restart_brings_a_crashed_sandbox_back_on_its_files(
         self, provider: Provider, options: Options, inventory: Inventory

@@ -1,11 +1,14 @@
 """Limits are enforced or refused, and use is measured."""
 
+import contextlib
 import re
 import time
 
+import pytest
+
 from sandlease import Sandbox
 from sandlease.contract import Capability, Provider
-from sandlease.errors import SandboxGone
+from sandlease.errors import LimitReached, NoProviderAvailable, SandboxGone
 from sandlease.testing.guest import sh
 from sandlease.testing.harness import MIB, Harness, Options, offers, offers_option
 from sandlease.testing.inventory import eventually
@@ -19,6 +22,8 @@ sleep 1; kill $pids; wait; times
 
 class LimitChecks(Harness):
     memory_limit = 64 * MIB
+    """A limit that the provider accepts. The guest will try to use it up."""
+    disk_limit = 64 * MIB
     """A limit that the provider accepts. The guest will try to use it up."""
     cpu_limit = 0.25
     """A limit that the provider accepts."""
@@ -48,6 +53,30 @@ class LimitChecks(Harness):
         """
         with Sandbox.ephemeral(**{**options, "pids": 40}) as box:
             assert 20 <= int(sh(box, script)) <= 60
+
+    def test_a_command_with_no_room_to_start_is_the_sandboxs_error(self, options: Options) -> None:
+        if not offers_option(options, Capability.PIDS, pids=16):
+            return
+        with Sandbox.ephemeral(**{**options, "pids": 16}) as box:
+            # Each of these stays, so in the end one finds no place. None forks by itself.
+            with pytest.raises(LimitReached) as refusal:
+                [box.spawn(["sleep", "600"]) for _ in range(40)]
+            assert refusal.value.retryable
+            assert "LIMIT_REACHED" in [error.code for error in Sandbox.get(box.id).errors]
+
+    def test_the_disk_limit_holds(self, options: Options) -> None:
+        if not offers_option(options, Capability.DISK, disk=self.disk_limit):
+            return
+        # A provider may learn only from its engine that it can't.
+        try:
+            box = Sandbox.create(**{**options, "disk": self.disk_limit})
+        except NoProviderAvailable as refusal:
+            assert "can't enforce disk" in str(refusal)  # noqa: PT017
+            return
+        with box, contextlib.suppress(SandboxGone):  # some providers stop the whole sandbox
+            hog = f"dd if=/dev/zero of=hog bs=1048576 count={4 * self.disk_limit // MIB}"
+            assert box.run(hog, timeout=240).exit_code != 0
+        assert "DISK_FULL" in [error.code for error in Sandbox.get(box.id).errors]
 
     def test_the_cpu_limit_holds(self, options: Options) -> None:
         if not offers_option(options, Capability.CPUS, cpus=self.cpu_limit):

@@ -43,3 +43,11 @@ class UserChecks(Harness):
             assert uid == sh(box, "new/whole/tree/bin/tool") != "0"
             assert box.files.stat("new/whole").uid == int(uid)
             assert sh(box, "rm -r new && echo removed") == "removed"
+
+    def test_a_workdir_that_was_there_keeps_its_owner(self, options: Options) -> None:
+        if not offers_option(options, Capability.USER, user=self.other_user):
+            return
+        with Sandbox.ephemeral(**{**options, "user": self.other_user, "workdir": "/etc"}) as box:
+            assert box.workdir == "/etc"
+            assert box.files.stat("/etc").uid == 0
+            assert box.run("touch planted").exit_code != 0

@@ -1,19 +1,35 @@
 # Supervises one command, with the marks that `contract.shell.scripts` describes.
-# It is sourced with $mark, $cgroup and $terminal set, and the arguments of enter.sh.
+# It is sourced with $mark, $cgroup, $terminal and $timeout set, and the arguments of enter.sh.
+
+count() {
+    while read -r event $1; do [ "$event" = $2 ] && break; done <"$cgroup/$3"
+}
+
+# The timeout holds even if the host has gone. Nobody writes to this FIFO.
+watch() {
+    trap '' HUP
+    read -t "$timeout" <>/run/born
+    echo 1 >"$cgroup/cgroup.kill"
+}
 
 supervise() {
     mkdir "$cgroup" || exit
+    count refused_before max ../pids.events
+    [ -z "$timeout" ] || { watch & }
     (
         echo 0 >"$cgroup/cgroup.procs"
         exec nsenter -m/run/ns/mnt -p/run/ns/pid setsid ${terminal:+-c} \
             sh /dev/.sandlease/enter.sh "$mark" "$@" 2>&3 3>&- 4>&-
     )
     code=$?
+    [ -z "$timeout" ] || kill -9 $!
     [ -e /run/ns/mnt ] || sleep 60 # the VM is powering off, and that is no exit code
-    while read -r event kills; do [ "$event" = oom_kill ] && break; done <"$cgroup/memory.events"
+    count kills oom_kill memory.events
     [ -e "/run/killed-${cgroup##*/}" ] && kills=1 # by thrashing.sh
-    printf "$mark %d %d\n" $code $kills
-    [ "$terminal" ] || printf "$mark %d %d\n" $code $kills >&3
+    count refused max ../pids.events
+    [ $refused != $refused_before ] || refused=0
+    printf "$mark %d %d %d\n" $code $kills $refused
+    [ "$terminal" ] || printf "$mark %d %d %d\n" $code $kills $refused >&3
 }
 
 # Once the host hangs up, the second cat keeps background jobs from blocking or dying of SIGPIPE.
@@ -24,5 +40,7 @@ if [ "$terminal" ]; then
     supervise "$@" 3>&4
 else
     { { supervise "$@" 3>&1 >&5 5>&- | relay >&4 5>&-; } 5>&1; } | relay 4>&-
+    printf "$mark\n"
+    printf "$mark\n" >&4
 fi
 exec rmdir "$cgroup"

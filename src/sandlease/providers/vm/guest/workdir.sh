@@ -1,7 +1,4 @@
-# Makes a working directory that the user can write: workdir.sh USER FOLDER
+# Makes a missing working directory, which is then the user's: workdir.sh USER FOLDER
 . /dev/.sandlease/user.sh
 resolve "$1" || exit 67
-[ -d "$2" ] || mkdir -p "$2" || exit 73
-if [ "$uid" != 0 ] && [ "$2" != / ]; then
-    case $(stat -Lc %a "$2") in *7) ;; *) chown "$uid:$gid" "$2/" ;; esac
-fi
+[ -d "$2" ] || { mkdir -p "$2" && chown "$uid:$gid" "$2/"; } || exit 73
