@@ -7,10 +7,8 @@ from collections.abc import Iterator
 
 import anyio
 
-from sandlease.contract.common.refusals import want_of_descriptors
-from sandlease.contract.process import Exit, Output, never_ran
+from sandlease.contract.process import Exit, Output
 from sandlease.contract.shell import Exec
-from sandlease.errors import SandleaseError
 
 _CLOSING_SECONDS = 5
 
@@ -61,20 +59,6 @@ class StreamedExec(Exec):
             ending = error
         if not self._last:  # An SDK may pass our cancellation off as an error of its own.
             await self._events.put(ending)
-
-
-@contextlib.contextmanager
-def before_the_command() -> Iterator[None]:
-    """Whatever fails in the block, the command hasn't been asked for yet."""
-    try:
-        yield
-    except SandleaseError as error:
-        never_ran(error)
-        raise
-    except OSError as error:
-        if shortage := want_of_descriptors(error):
-            raise never_ran(shortage) from None
-        raise
 
 
 def pieces(data: bytes, size: int) -> Iterator[bytes]:

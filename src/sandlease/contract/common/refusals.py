@@ -1,11 +1,9 @@
 """Why something can't be done, in the same words for every provider."""
 
-import errno
 from collections.abc import Callable
 
 from sandlease.errors import (
     CredentialsRejected,
-    OutOfDescriptors,
     ProviderUnavailable,
     QuotaExceeded,
     SandleaseError,
@@ -24,17 +22,6 @@ ATE_THE_DISK = (
 def one_line(said: str, most: int = 300) -> str:
     """Another party's words, fit for a message of ours."""
     return " ".join(said.split())[:most]
-
-
-def want_of_descriptors(error: BaseException | None) -> OutOfDescriptors | None:
-    """Our error for one that came of that, however deep a client has wrapped it."""
-    while error:
-        if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
-            return OutOfDescriptors(
-                "this program is out of file descriptors: raise `ulimit -n`, or do less at once"
-            )
-        error = error.__cause__ or error.__context__
-    return None
 
 
 def refusal(

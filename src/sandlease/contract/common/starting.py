@@ -19,11 +19,18 @@ def before_the_command(
     except SandleaseError as error:
         if not is_proof(error.__cause__):
             raise
-        if _lacked_descriptors(error):
-            advice = "this process has run out of file descriptors: raise `ulimit -n`"
-            raise never_ran(OutOfDescriptors(advice)) from error
+        if lacked_descriptors(error):
+            raise never_ran(out_of_descriptors()) from error
         never_ran(error)
         raise
+    except OSError as error:
+        if lacked_descriptors(error):
+            raise never_ran(out_of_descriptors()) from error
+        raise
+
+
+def out_of_descriptors() -> OutOfDescriptors:
+    return OutOfDescriptors("this process has run out of file descriptors: raise `ulimit -n`")
 
 
 def is_refusal(status: int | None) -> bool:
@@ -31,9 +38,9 @@ def is_refusal(status: int | None) -> bool:
     return status is not None and 400 <= status < 500 and status not in (408, 499)
 
 
-def _lacked_descriptors(error: BaseException | None) -> bool:
+def lacked_descriptors(error: BaseException | None) -> bool:
     if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
         return True
     if isinstance(error, BaseExceptionGroup):  # one failure for each of a host's addresses
-        return any(map(_lacked_descriptors, error.exceptions))
-    return error is not None and _lacked_descriptors(error.__cause__ or error.__context__)
+        return any(map(lacked_descriptors, error.exceptions))
+    return error is not None and lacked_descriptors(error.__cause__ or error.__context__)

@@ -17,8 +17,8 @@ from anyio.to_thread import run_sync
 from msgspec import structs
 
 from sandlease.contract import Command, Fault, Ref, State
-from sandlease.contract.common.exec import before_the_command
 from sandlease.contract.common.refusals import ATE_THE_DISK
+from sandlease.contract.common.starting import before_the_command
 from sandlease.contract.shell import Exec, Shell
 from sandlease.contract.shell.scripts import LINGER
 from sandlease.errors import SandboxGone, SandboxPaused

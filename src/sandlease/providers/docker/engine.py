@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 import anyio.to_thread
 
-from sandlease.contract.common.refusals import want_of_descriptors
+from sandlease.contract.common.starting import lacked_descriptors, out_of_descriptors
 from sandlease.errors import CredentialsRejected, ProviderUnavailable, Unsupported
 from sandlease.providers.docker.endpoint import Endpoint
 
@@ -151,8 +151,8 @@ class Engine:
         try:
             yield
         except httpx.TransportError as error:
-            if shortage := want_of_descriptors(error):
-                raise shortage from None
+            if lacked_descriptors(error):
+                raise out_of_descriptors() from error
             reason = str(error) or type(error).__name__
             denied = "permission denied" in reason.lower()
             fix = "join the group that owns its socket" if denied else "is it running?"

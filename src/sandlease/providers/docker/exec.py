@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from sandlease.contract import Command, Exit, Output, Terminal, never_ran
-from sandlease.contract.common.exec import before_the_command
+from sandlease.contract.common.starting import before_the_command
 from sandlease.contract.shell import Exec
 from sandlease.errors import OutOfDescriptors, SandboxGone
 from sandlease.providers.docker.engine import Engine, EngineError

@@ -28,8 +28,8 @@ from sandlease.contract import (
     Spec,
     State,
 )
-from sandlease.contract.common.exec import before_the_command
 from sandlease.contract.common.loading import Lazy
+from sandlease.contract.common.starting import before_the_command
 from sandlease.contract.shell import ShellFiles
 from sandlease.errors import SandboxGone, SandleaseError
 from sandlease.model.image import Image, parse_image

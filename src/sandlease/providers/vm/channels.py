@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 import asyncssh
 
-from sandlease.contract.common.exec import before_the_command
+from sandlease.contract.common.starting import before_the_command
 from sandlease.contract.common.streams import PieceStream
 from sandlease.contract.process import Exit, Output, Terminal
 from sandlease.contract.shell import Exec

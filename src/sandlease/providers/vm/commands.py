@@ -10,7 +10,7 @@ import time
 import anyio
 from msgspec import structs
 
-from sandlease.contract.common.exec import before_the_command
+from sandlease.contract.common.starting import before_the_command
 from sandlease.contract.process import Command, Exit, Process, Terminal
 from sandlease.contract.shell.helpers import MAX_STDERR
 from sandlease.contract.shell.process import SupervisedProcess

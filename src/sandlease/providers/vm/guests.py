@@ -8,7 +8,7 @@ from anyio.abc import ByteStream
 from anyio.to_thread import run_sync
 from msgspec import structs
 
-from sandlease.contract.common.exec import before_the_command
+from sandlease.contract.common.starting import before_the_command
 from sandlease.contract.process import Command, Process
 from sandlease.errors import InvalidArgument, ProviderUnavailable, Unsupported
 from sandlease.images import ImageStore, StoredImage

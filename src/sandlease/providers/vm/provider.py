@@ -138,9 +138,13 @@ class VmProvider(Provider):
         await self.host.hardware(spec)
 
     async def prepare(self, image: Image | None) -> str:
-        stored = await self._store.resolve(await self._image(image))
+        return await self.prepare_for(Spec(image=image))
+
+    async def prepare_for(self, spec: Spec) -> str:
+        stored = await self._store.resolve(await self._image(spec.image))
         with _host_errors():
-            await (await self._guests()).disk_of(stored, self._room, await self.host.hardware())
+            guests, hardware = await self._guests(), await self.host.hardware()
+            await guests.disk_of(stored, spec.disk or self._room, hardware)
         return stored.id
 
     async def diagnose(self) -> list[Check]:
