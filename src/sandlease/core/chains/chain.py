@@ -17,6 +17,7 @@ from sandlease.ledger.rows import Binding
 
 ProviderChoice = str | Provider | Sequence[str | Provider]
 MAX_CHAIN = 32
+_CODE = (sys.prefix, os.path.realpath(__file__))
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,7 @@ class Chain:
         parts = [m.fingerprint if isinstance(m, Bound) else m.name for m in self.members]
         # Not the home's path: a warden can't leave the ledger that it has open for a later one.
         ledgers = [(bound.ledger.id, bound.ledger.inode) for bound in self.usable]
-        code = (sys.prefix, os.path.realpath(__file__))
-        return hashlib.sha256(ascii([code, own_space(), ledgers, parts]).encode()).hexdigest()[:16]
+        return hashlib.sha256(ascii([_CODE, own_space(), ledgers, parts]).encode()).hexdigest()[:16]
 
 
 def resolve_chain(registry: Registry, choice: ProviderChoice | None) -> Chain:

@@ -98,7 +98,7 @@ class WardenLink:
         return True
 
     async def _connect(self) -> None:
-        if not self._core.ledger.is_in_place():
+        if not await anyio.to_thread.run_sync(self._core.ledger.is_in_place):
             raise self._unavailable("can't be started, since its ledger was deleted or replaced")
         deadline = time.monotonic() + _PATIENCE
         async with self._connecting:
@@ -132,7 +132,7 @@ class WardenLink:
         await anyio.sleep(min(30, 0.1 * max(0, self._quick_deaths - 3) ** 2))
         try:
             survey = await self._core.ledger.read(take_survey)
-            if self._core.ledger.is_in_place() and decisions.has_work(survey, self._chain):
+            if decisions.has_work(survey, self._chain):
                 await self._start_when_possible()
         except SandleaseError as error:
             log.debug("the warden wasn't replaced: %s", error)

@@ -189,23 +189,24 @@ class Connection:
     async def change(self, **changes: object) -> None:
         """Update the record of a sandbox that must still be usable, and tell the warden."""
 
-        def change(db: Db) -> Record | None:
+        def change(db: Db) -> tuple[Lease | None, Record | None]:
             end_if_over(db, self.id)
             usable = "status IN ('creating', 'running', 'paused', 'stopped')"
-            return sandboxes.change(db, self.id, usable, active_at=time.time(), **changes)
+            before = sandboxes.lease(db, self.id)
+            return before, sandboxes.change(db, self.id, usable, active_at=time.time(), **changes)
 
         known = self.record.row
         async with contextlib.AsyncExitStack() as stack:
             if "expires_at" in changes or changes.get("idle_timeout") or known.idle_timeout:
                 moving = deadlines.changing(self.core, self.bound, self.id, changes)
                 await stack.enter_async_context(moving)
-            changed = await self.core.ledger.write(change)
+            before, changed = await self.core.ledger.write(change)
         if changed is None:
             self.guard.nudge()
             await self.reload()
             raise health.gone(self.record)
         self.record = changed
-        if changed.row.is_persistent or self.core.ledger.backups.has(self.id):
+        if changed.row.is_persistent or (before and before.is_persistent):
             await self.core.ledger.persist(self.id)
         await self.guard.start()
 
@@ -258,7 +259,7 @@ class Connection:
         try:
             self.record = await teardown.leaving_the_rest_to(self.guard, destroy)
         except Exception as error:
-            if isinstance(error, LedgerError) and not self.core.ledger.is_in_place():
+            if isinstance(error, LedgerError) and not await self._has_its_ledger():
                 if not only_if_mine or self.record.row.owner == self.core.me:
                     await teardown.destroy_unrecorded(self.bound, self._resource)
                     row = structs.replace(self.record.row, status="deleted", end_reason="released")
@@ -269,6 +270,11 @@ class Connection:
             raise
         finally:
             await self.disconnect()
+
+    async def _has_its_ledger(self) -> bool:
+        with anyio.CancelScope(shield=True):
+            is_in_place = await anyio.to_thread.run_sync(self.core.ledger.is_in_place)
+        return is_in_place
 
     def _admit(self, db: Db, paused_too: bool, presence: Presence | None) -> None:
         lease = sandboxes.lease(db, self.id)
