@@ -1,7 +1,7 @@
 """A new sandbox's workdir. As in E2B's own SDK, it is the user's home unless one is asked for."""
 
 from sandlease.contract import Spec
-from sandlease.contract.common.workdir import DEFAULT_WORKDIR
+from sandlease.contract.common.workdir import DEFAULT_WORKDIR, MAKE_FOR_USER
 from sandlease.contract.shell import Shell
 from sandlease.errors import Unsupported
 
@@ -10,7 +10,6 @@ folder=${1:-$HOME}
 mkdir -p "$folder" && [ -w "$folder" ] && printf %s "$folder" && exit
 printf %s "$(id -u):$(id -g)"; exit 1
 """
-_MAKE_FOR_USER = '[ -d "$1" ] || { mkdir -p "$1" && chown "$2" "$1"; }'
 
 
 async def make_workdir(shell: Shell, spec: Spec) -> str:
@@ -18,7 +17,7 @@ async def make_workdir(shell: Shell, spec: Spec) -> str:
     if tried.exit_code == 0:
         return tried.stdout
     workdir = spec.workdir or DEFAULT_WORKDIR
-    given = await shell.run(_MAKE_FOR_USER, workdir, tried.stdout, user="root")
+    given = await shell.run(MAKE_FOR_USER, workdir, tried.stdout, user="root")
     if given.exit_code:
         raise Unsupported(f"can't make the workdir {workdir}: {given.stderr.strip():.300}")
     return workdir
