@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from sandlease import InvalidArgument, Mount, Pool, Port, Sandbox
+from sandlease import InvalidArgument, Mount, Pool, Port, Sandbox, SetupFailed
 from sandlease.model.options import parse_spec
 
 WAYS = [
@@ -89,3 +89,14 @@ def test_numbers_as_text_in_calls(home):
         process = box.spawn(["sleep", "99"])
         process.signal("kill")
         assert process.wait().exit_code == 137
+
+
+def test_connect_takes_a_setup_timeout():
+    with Sandbox.ephemeral() as box, pytest.raises(SetupFailed, match="setup_timeout"):
+        Sandbox.connect(box.id, setup="sleep 600", setup_timeout="200 ms")
+
+
+def test_a_setup_timeout_is_no_part_of_the_cached_setup(home):
+    options = {"setup": "od -An -N9 -x /dev/urandom >made", "cache_setup": True}
+    with Sandbox.ephemeral(**options) as a, Sandbox.ephemeral(**options, setup_timeout="2h") as b:
+        assert a.files.read_text("made") == b.files.read_text("made") != ""

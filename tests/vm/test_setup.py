@@ -80,3 +80,11 @@ def test_the_prepare_command_unpacks_a_guest_and_says_what_is_missing(vm_provide
     assert result.returncode == 1, result.stderr
     assert "fix: run `apt-get install qemu-system" in result.stdout
     assert len(list(tmp_path.glob("*.kernel"))) == 1
+
+
+@pytest.mark.anyio
+async def test_doctor_says_ok_of_hardware_virtualization_only_where_it_works(vm_provider):
+    checks = {check.name: check for check in await dataclasses.replace(vm_provider).diagnose()}
+    hardware = checks["hardware virtualization"]
+    assert hardware.ok == ("boots a guest" in hardware.detail)
+    assert not any(check.failed for check in checks.values())

@@ -37,6 +37,18 @@ async def refusal(member: Bound | Broken, spec: Spec) -> SandleaseError | None:
     return None
 
 
+async def available(bound: Bound) -> frozenset[Capability]:
+    """What it declares, less the limits that it can't enforce where it runs."""
+    probes = {
+        Capability.CPUS: Spec(cpus=1),
+        Capability.MEMORY: Spec(memory=1 << 30),
+        Capability.DISK: Spec(disk=10 << 30),
+        Capability.PIDS: Spec(pids=100),
+    }
+    refused = {each for each, spec in probes.items() if await refusal(bound, spec)}
+    return bound.provider.capabilities - refused
+
+
 def screen_created(provider: Provider, spec: Spec, created: Created) -> None:
     _require_isolation(created.isolation, spec)
     image = spec.image

@@ -52,7 +52,7 @@ def job(request: Request, lifetime: float | None, settings: Settings) -> Manifes
             "backoffLimit": 0,  # A second pod would pass for the first, without its files.
             "podFailurePolicy": {"rules": [disrupted]},  # Keeps the cause once the pod is gone.
             "activeDeadlineSeconds": deadline_seconds(0, lifetime),
-            "ttlSecondsAfterFinished": settings.keep_finished,
+            "ttlSecondsAfterFinished": round(settings.keep_finished),
             "template": {
                 "metadata": {"labels": _labels(request.ref), "annotations": _DO_NOT_EVICT},
                 "spec": _pod(request, settings),

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from sandlease.contract import Provider
 from sandlease.errors import InvalidArgument, InvalidSettings, Unsupported
 from sandlease.model.spec import Isolation
-from sandlease.model.units import Seconds, parse_size
+from sandlease.model.units import Seconds, parse_capacity
 
 _LEVELS: tuple[Isolation, ...] = get_args(Isolation)
 
@@ -38,7 +38,7 @@ class Settings(Provider):
     drive_size: str = "10GiB"
     drive_access_mode: Literal["ReadWriteOnce", "ReadWriteMany"] = "ReadWriteOnce"
 
-    keep_finished: int = 300
+    keep_finished: Seconds = 300
     """Seconds for which the cluster keeps the Job of a dead sandbox, and so its cause of death."""
     create_timeout: Seconds = 300.0  # It includes the node's pull.
     rolling_deadline: Seconds | None = 600.0
@@ -47,7 +47,9 @@ class Settings(Provider):
     def __post_init__(self) -> None:
         self.pod_ids = None if self.run_as is None else _parse_ids(self.run_as)
         try:
-            self.drive_bytes = parse_size(self.drive_size, "the kubernetes provider's drive_size")
+            self.drive_bytes = parse_capacity(
+                self.drive_size, "the kubernetes provider's drive_size"
+            )
         except InvalidArgument as error:
             raise InvalidSettings(str(error)) from None
 

@@ -212,10 +212,13 @@ class RemoteProvider(Provider):
 
     async def diagnose(self) -> list[Check]:
         try:
-            server = await self._client.get("/server", Server)
+            server = await self._client.get("/server", Server, check=True)
         except SandleaseError as error:
             problem, _, fix = str(error).rpartition(": ")
             return [Check("server", False, problem or fix, fix if problem else None)]
+        if not server.providers:
+            problem = f"{self._client.url} answers, and none of its providers works"
+            return [Check("server", False, problem, "run `sandlease doctor` on the server")]
         runs = f"Sandlease {server.version} on {', '.join(server.providers)}"
         quota = [show_amount(kind, each.most) for kind, each in server.quota.items()]
         return [

@@ -40,7 +40,7 @@ from sandlease.images import ImageStore
 from sandlease.model.image import Image, parse_image
 from sandlease.model.records import Metrics, NetworkRefusal
 from sandlease.model.spec import Isolation
-from sandlease.model.units import parse_size
+from sandlease.model.units import parse_capacity
 from sandlease.network import HOST_VARIABLES, Proxies, check_upstream
 from sandlease.providers.vm import state
 from sandlease.providers.vm.folder import Record, SandboxFolder
@@ -94,7 +94,7 @@ class VmProvider(Provider):
                 f"emulation must be 'never', 'allowed' or 'trusted', not {self.emulation!r:.80}"
             )
         try:
-            self._room = parse_size(self.disk, "disk")
+            self._room = parse_capacity(self.disk, "disk")
         except InvalidArgument as error:
             raise InvalidSettings(str(error)) from None
         if self._room not in _DISK_SIZES:

@@ -2,18 +2,22 @@
 
 from datetime import UTC, datetime
 from importlib.metadata import version
-from typing import get_args
+from typing import Annotated, get_args
 
+from msgspec import Meta
 from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
 from starlette.responses import Response
 
 from sandlease.api.listing import AsyncListing
+from sandlease.core.chains.chain import Chain
+from sandlease.core.chains.screening import available, refusal
 from sandlease.model.query import Query
-from sandlease.model.spec import Isolation
+from sandlease.model.spec import Isolation, Spec
 from sandlease.server.fleet.limits import describe_limits
 from sandlease.server.fleet.quota import allowances
 from sandlease.server.routes.routing import Call, Routes
 from sandlease.wire.answers import Server
+from sandlease.wire.requests import Body
 
 VERSION = version("sandlease")
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
@@ -30,24 +34,34 @@ request_seconds = Histogram(
 )
 
 
+class Scrutiny(Body, frozen=True, kw_only=True):
+    check: Annotated[bool, Meta(description="Leave out what its providers would refuse now")] = (
+        False
+    )
+
+
 @routes.on("GET", "/v1/server")
-async def describe_server(call: Call) -> Server:
+async def describe_server(call: Call, query: Scrutiny) -> Server:
     """What at least one of its providers offers, and what this token may do."""
     fleet, token = call.tenant.fleet, call.tenant.token
-    providers = [bound.provider for bound in fleet.chain.usable]
-    offered = {str(each) for provider in providers for each in provider.capabilities}
+    offers = {bound: bound.provider.capabilities for bound in fleet.chain.usable}
+    if query.check:
+        working = [bound for bound in offers if not await refusal(bound, Spec())]
+        offers = {bound: await available(bound) for bound in working}
+    offered = {str(each) for capabilities in offers.values() for each in capabilities}
+    isolations: list[Isolation] = ["process", *(bound.provider.isolation for bound in offers)]
     return Server(
         version=VERSION,
         time=datetime.now(UTC),
         token=token.name,
         admin=token.admin,
-        providers=[bound.name for bound in fleet.chain.usable],
+        providers=[bound.name for bound in offers],
         capabilities=sorted(offered - {"mounts"}),
-        isolation=max((each.isolation for each in providers), key=get_args(Isolation).index),
+        isolation=max(isolations, key=get_args(Isolation).index),
         network=fleet.policy.network,
         max_sandboxes=token.max_sandboxes,
         quota=await allowances(call.tenant),
-        default_limits=await describe_limits(fleet.chain, fleet.policy, token),
+        default_limits=await describe_limits(Chain(tuple(offers)), fleet.policy, token),
         max_ttl=fleet.policy.max_ttl,
         counts=await call.tenant.census(),
     )
