@@ -31,7 +31,7 @@ from sandlease.errors import (
 )
 from sandlease.host import descriptors
 from sandlease.ledger import history, sandboxes
-from sandlease.ledger.rows import LEASES, PRESENCE, RESOURCES, Presence
+from sandlease.ledger.rows import LEASES, PRESENCE, RESOURCES, Lease, Presence
 from sandlease.ledger.sandboxes import Record
 from sandlease.ledger.table import Db, new_id
 from sandlease.model.spec import Network
