@@ -42,6 +42,7 @@ async def ensure_disk(
                 await _unpack(machine, made, tar)
                 await run_sync(flush, made)
                 await run_sync(os.rename, made, disk)
+                await run_sync(flush, derived)
         except SandboxGone as error:
             raise ProviderUnavailable(f"the VM that unpacks the image died: {error}") from None
     return disk

@@ -14,11 +14,14 @@ from pathlib import Path
 import msgspec
 from anyio.to_thread import run_sync
 
-from sandlease.contract.values import Ref
+from sandlease.contract.values import Fault, Ref
 from sandlease.errors import ProviderUnavailable, SandboxGone
-from sandlease.host.files import write_atomically
+from sandlease.host.files import flush, write_atomically
 from sandlease.model.spec import Network
-from sandlease.providers.vm.machine import Machine, remove_tree
+from sandlease.providers.vm.kit import PROTOCOL
+from sandlease.providers.vm.machine import Machine, kill_strays, remove_tree
+
+OF_OTHER_CODE = Fault("VM_EXITED", "another version of Sandlease had started the sandbox")
 
 _DELETING = ".deleting"
 
@@ -34,6 +37,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, tag="v1"):
     env: dict[str, str]
     user: str | None
     network: Network
+    protocol: str = ""
+    """That of the code which booted it: see `kit`."""
 
 
 @dataclass(frozen=True)
@@ -101,13 +106,19 @@ class SandboxFolder:
                 f"{self.path / 'record'} is damaged, or from a newer Sandlease: {error}"
             ) from None
 
-    def record(self) -> Record:
-        if record := self.find_record():
-            return record
-        raise SandboxGone("the sandbox was destroyed, or never finished starting")
+    def record(self, of_any_code: bool = False) -> Record:
+        if not (record := self.find_record()):
+            raise SandboxGone("the sandbox was destroyed, or never finished starting")
+        if record.protocol != PROTOCOL and not of_any_code:
+            raise SandboxGone(OF_OTHER_CODE.message)
+        return record
 
     def save(self, record: Record) -> None:
         write_atomically(self.path / "record", msgspec.json.encode(record))
+
+    def flush(self) -> None:
+        """Its disk as far as QEMU has written it, and the names that lead there."""
+        flush(self.disk, self.path, *self.path.parents[:4])
 
     async def drop_machines(self, but: str) -> None:
         """Clear away earlier boots, and what a restart that was cut short left running."""
@@ -121,8 +132,10 @@ class SandboxFolder:
         with contextlib.suppress(FileNotFoundError):
             if not await run_sync(self.doomed.path.exists):
                 await run_sync(self.path.rename, self.doomed.path)
-        for machine in await run_sync(self.doomed.machines):
+        for machine in (machines := await run_sync(self.doomed.machines)):
             await machine.kill()
+        if not machines:
+            await run_sync(kill_strays, self.path)
 
     def remove(self) -> None:
         remove_tree(self.doomed.path)

@@ -80,6 +80,9 @@ class Guests:
     async def set_clock(self, folder: SandboxFolder) -> None:
         await commands.control(await self._current_link(folder), ":")
 
+    async def sync(self, folder: SandboxFolder) -> None:
+        await commands.control(await self._current_link(folder), "sync")
+
     async def set_network(self, folder: SandboxFolder, network: Network) -> None:
         # Saved first, so that a restart can't bring the old rules back if the VM dies now.
         record = structs.replace(await run_sync(folder.record), network=network)

@@ -11,12 +11,13 @@ ends it and deletes its folder when the builder dies.
 """
 
 import contextlib
+import fcntl
 import os
 import select
+import signal
 import sys
 
 _TAIL_BYTES = 16384
-_SIGKILL = 9
 _PR_SET_PDEATHSIG = 1
 
 _DISK = "../disk.qcow2"
@@ -68,28 +69,44 @@ def main(folder: str, builder: int, argv: list[str]) -> None:
         os.execv(argv[0], argv)
     os.close(sink)
 
-    tail, disk = b"", _Disk()
+    tail, disk, deletions = b"", _Disk(), _watch_folder()
     # Once its folder has been deleted, nothing else could find this VM to end it.
     while os.fstat(alive).st_nlink and (not builder or os.getppid() == builder):
         if not builder and disk.is_eaten():
-            os.kill(qemu, _SIGKILL)
+            os.kill(qemu, signal.SIGKILL)
             with contextlib.suppress(OSError):
                 open("disk-full", "w").close()
             break
-        if select.select([output], [], [], 0.2 if builder else disk.next_look)[0]:
+        ready, _, _ = select.select([output, deletions], [], [], 0.2 if builder else disk.next_look)
+        if deletions in ready:
+            os.read(deletions, 4096)
+        if output in ready:
             if not (data := os.read(output, _TAIL_BYTES)):
                 break
             tail = (tail + data)[-_TAIL_BYTES:]
     else:
-        os.kill(qemu, _SIGKILL)
+        os.kill(qemu, signal.SIGKILL)
     code = os.waitstatus_to_exitcode(os.waitpid(qemu, 0)[1])
     if builder and os.getppid() != builder:
         import shutil
 
         shutil.rmtree(folder, ignore_errors=True)
-    else:
+    elif os.fstat(alive).st_nlink:  # or a new file would trip whoever is deleting the folder
         with open("ending", "wb") as file:
             file.write(b"%d\n%s" % (code, tail))
+
+
+def _watch_folder() -> int:
+    """A descriptor that becomes readable when a file here is deleted, where the kernel can tell."""
+    deletions, sink = os.pipe()
+    os.set_blocking(sink, False)
+    signal.set_wakeup_fd(sink)
+    signal.signal(signal.SIGIO, lambda *_: None)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            folder = os.open(".", os.O_DIRECTORY)
+            fcntl.fcntl(folder, fcntl.F_NOTIFY, fcntl.DN_DELETE | fcntl.DN_MULTISHOT)
+    return deletions
 
 
 def _go_first() -> None:
@@ -101,7 +118,7 @@ def _die_with(keeper: int) -> None:
     if sys.platform == "linux":
         import ctypes
 
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, _SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != keeper:
         os._exit(1)
 

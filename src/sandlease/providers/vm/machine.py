@@ -18,6 +18,7 @@ import socket
 import struct
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -192,6 +193,23 @@ class Machine:
 def _bare_environment() -> dict[str, str]:
     """What faces the guest gets none of the caller's secrets."""
     return {name: os.environ[name] for name in _INHERITED if name in os.environ}
+
+
+def kill_strays(sandbox: Path) -> None:
+    """A QEMU whose folder was deleted can be known only by its command line."""
+    import psutil
+
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, ValueError):
+            argv = process.cmdline() if process.name().startswith("qemu") else []
+            if Path(argv[argv.index("-pidfile") + 1]).parent.parent == sandbox:
+                process.kill()
+                deadline = time.monotonic() + _KILL_SECONDS
+                # Its main thread is a zombie before the others have ended.
+                while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                    if time.monotonic() > deadline:
+                        raise ProviderUnavailable(f"the QEMU of {sandbox} is stuck")
+                    time.sleep(0.01)
 
 
 def remove_tree(folder: Path) -> None:

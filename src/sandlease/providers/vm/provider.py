@@ -33,6 +33,7 @@ from sandlease.errors import (
     InvalidArgument,
     InvalidSettings,
     ProviderUnavailable,
+    SandboxGone,
     Unsupported,
 )
 from sandlease.host.locks import locked
@@ -45,6 +46,8 @@ from sandlease.network import HOST_VARIABLES, Proxies, check_upstream
 from sandlease.providers.vm import state
 from sandlease.providers.vm.folder import Record, SandboxFolder
 from sandlease.providers.vm.host import Emulation, Host, import_guests
+from sandlease.providers.vm.kit import PROTOCOL
+from sandlease.providers.vm.machine import Machine
 from sandlease.providers.vm.monitor import monitor
 from sandlease.providers.vm.qemu import DEFAULT_MEMORY, MAX_DISK, host_boot
 
@@ -52,6 +55,7 @@ if TYPE_CHECKING:
     from sandlease.providers.vm.guests import Guests
 
 _DISK_SIZES = range(64 << 20, MAX_DISK // 4 + 1)
+_WRITEBACK_SECONDS = 4
 
 
 class VmProvider(Provider):
@@ -179,6 +183,7 @@ class VmProvider(Provider):
                 env=image.env,
                 user=image.user,
                 network=spec.network,
+                protocol=PROTOCOL,
             )
             await guests.wake(folder, record, spec.user or image.user, workdir, fresh=True)
         return structs.replace(vm, workdir=workdir, command=image.command)
@@ -188,14 +193,19 @@ class VmProvider(Provider):
         hardware = await self.host.hardware(request.spec)
         with _host_errors():
             async with locked(folder.restart_lock):
-                old = await run_sync(folder.record)
+                old = await run_sync(folder.record, True)
                 if await run_sync(folder.machine(old.boot).is_running):
-                    return
+                    if old.protocol == PROTOCOL:
+                        return
+                    await _switch_off(folder.machine(old.boot))
                 await self._proxies.stop(folder.path)
                 await folder.drop_machines(but=old.boot)
                 machine = await run_sync(folder.new_machine)
                 record = structs.replace(
-                    old, boot=machine.folder.name, host_boot=await run_sync(host_boot)
+                    old,
+                    boot=machine.folder.name,
+                    host_boot=await run_sync(host_boot),
+                    protocol=PROTOCOL,
                 )
                 # A VM that died in its first seconds has lost its workdir with its other writes.
                 image = await run_sync(self._store.pinned, folder.pin)
@@ -213,6 +223,17 @@ class VmProvider(Provider):
 
     async def find(self, ledger: str) -> list[Ref]:
         return await run_sync(SandboxFolder.find, self._root, ledger)
+
+    async def leftovers(self) -> list[tuple[Literal["sandbox", "snapshot", "drive"], Ref]]:
+        ledgers = await run_sync(lambda: [path.name for path in self._root.glob("*/")])
+        return [("sandbox", ref) for ledger in ledgers for ref in await self.find(ledger)]
+
+    async def sync(self, ref: Ref) -> None:
+        folder = self._folder(ref)
+        if (now := await self.inspect(ref)) and now.phase != "paused":
+            await (await self._guests()).sync(folder)
+        with _host_errors():
+            await run_sync(folder.flush)
 
     async def inspect(self, ref: Ref) -> State | None:
         return await state.inspect(self._folder(ref))
@@ -275,6 +296,16 @@ class VmProvider(Provider):
         if guests := self._guests.opened:
             guests.close()
         self._proxies.close()
+
+
+async def _switch_off(machine: Machine) -> None:
+    """For a guest that we can't ask to sync. It writes everything back by itself, given time."""
+    with contextlib.suppress(SandboxGone):
+        async with monitor(machine) as qemu:
+            await qemu.call("cont")
+            await anyio.sleep(_WRITEBACK_SECONDS)
+            await qemu.call("stop")  # which flushes its disks
+    await machine.kill()
 
 
 @contextlib.contextmanager

@@ -10,7 +10,8 @@ from sandlease.contract.common.refusals import ATE_THE_DISK
 from sandlease.contract.values import Fault, State
 from sandlease.errors import SandboxGone
 from sandlease.model.records import Metrics
-from sandlease.providers.vm.folder import SandboxFolder
+from sandlease.providers.vm.folder import OF_OTHER_CODE, SandboxFolder
+from sandlease.providers.vm.kit import PROTOCOL
 from sandlease.providers.vm.monitor import monitor
 from sandlease.providers.vm.qemu import host_boot
 
@@ -29,7 +30,7 @@ def _from_files(folder: SandboxFolder) -> State | str | None:
     if record := folder.find_record():
         machine = folder.machine(record.boot)
         if machine.is_running():
-            return record.boot
+            return record.boot if record.protocol == PROTOCOL else State("stopped", OF_OTHER_CODE)
         cause = Fault("VM_EXITED", f"the VM exited: {machine.ending()}", id=record.boot)
         if machine.ate_the_disk():
             cause = Fault("DISK_FULL", ATE_THE_DISK, id=record.boot)
