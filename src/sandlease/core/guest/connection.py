@@ -259,7 +259,9 @@ class Connection:
         try:
             self.record = await teardown.leaving_the_rest_to(self.guard, destroy)
         except Exception as error:
-            if isinstance(error, LedgerError) and not await self._has_its_ledger():
+            with anyio.CancelScope(shield=True):
+                has_ledger = await anyio.to_thread.run_sync(self.core.ledger.is_in_place)
+            if isinstance(error, LedgerError) and not has_ledger:
                 if not only_if_mine or self.record.row.owner == self.core.me:
                     await teardown.destroy_unrecorded(self.bound, self._resource)
                     row = structs.replace(self.record.row, status="deleted", end_reason="released")
@@ -270,11 +272,6 @@ class Connection:
             raise
         finally:
             await self.disconnect()
-
-    async def _has_its_ledger(self) -> bool:
-        with anyio.CancelScope(shield=True):
-            is_in_place = await anyio.to_thread.run_sync(self.core.ledger.is_in_place)
-        return is_in_place
 
     def _admit(self, db: Db, paused_too: bool, presence: Presence | None) -> None:
         lease = sandboxes.lease(db, self.id)

@@ -65,6 +65,8 @@ async def destroy(
         if before and held and (bound := pick(known, held)):
             if before.status in ("running", "paused"):
                 await _capture_faults(core, bound, held)
+            if before.is_persistent:
+                await _persist_end(core, sandbox_id)
             after = await _delete(core, bound, held, _PATIENCE)
         elif before:
             await purge(core, sandbox_id, known)
@@ -116,11 +118,15 @@ async def purge(core: Core, parent: str, known: Sequence[Bound]) -> None:
 async def try_delete(core: Core, bound: Bound, key: str) -> bool:
     """Delete a doomed resource. Return False if another process holds it."""
 
-    def hold(db: Db) -> tuple[Resource | None, bool]:
-        return resources.hold(db, key, core.me), bool(RESOURCES.count(db, "key = ?", key))
+    def hold(db: Db) -> tuple[Resource | None, bool, bool]:
+        held = resources.hold(db, key, core.me)
+        was_lasting = held is not None and core.ledger.backups.has(held.parent)
+        return held, was_lasting, bool(RESOURCES.count(db, "key = ?", key))
 
-    held, exists = await core.ledger.write(hold)
+    held, was_lasting, exists = await core.ledger.write(hold)
     if held:
+        if was_lasting:
+            await _persist_end(core, held.parent)
         await _delete(core, bound, held, _PATIENCE)
     return bool(held) or not exists
 
@@ -191,6 +197,12 @@ def cause_of(error: BaseException) -> Fault | None:
     return Fault(ours.code, str(ours))
 
 
+async def _persist_end(core: Core, subject: str) -> None:
+    """Before its files go, or a power cut could bring its record back without them."""
+    with anyio.CancelScope(shield=True), contextlib.suppress(SandleaseError):
+        await core.ledger.persist(subject)  # on a failing disk, deleting is all the more useful
+
+
 async def _capture_faults(core: Core, bound: Bound, held: Resource) -> None:
     """The evidence goes with the sandbox, and the warden may not have looked yet."""
     with anyio.move_on_after(_QUICK), contextlib.suppress(Exception):
@@ -207,8 +219,6 @@ async def _delete(core: Core, bound: Bound, held: Resource, patience: float) -> 
     failure = None
     retry_at = min(held.settled_at, began + 2)
     try:
-        if core.ledger.backups.has(held.parent):
-            await core.ledger.persist(held.parent)  # or a power cut could leave it without files
         with anyio.move_on_after(patience) as scope:
             await _remove(bound.provider, held, bound.ref(held))
         if scope.cancelled_caught:
