@@ -21,6 +21,16 @@ print("started")
 time.sleep(600)
 """
 
+CROWD = """
+import asyncio, sandlease
+async def main():
+    async with sandlease.AsyncSandbox.ephemeral(provider="docker") as box:
+        await box.run("true")
+        results = await asyncio.gather(*(box.run("echo >>runs; sleep 1") for _ in range(40)))
+        print(len(await box.files.read_text("runs")), {each.exit_code for each in results})
+asyncio.run(main())
+"""
+
 
 def test_output_through_tee_is_whole(debian):
     def run(_):
@@ -102,6 +112,11 @@ def test_a_stream_that_breaks_gives_no_exit_code_and_no_retry(on_docker, monkeyp
         with pytest.raises(ProviderUnavailable) as failure:
             box.run("sleep 0.3; echo cut here")
         assert not failure.value.retryable
+
+
+def test_more_commands_than_descriptors_each_run_once(dockerd):
+    with Program(CROWD, prefix=["prlimit", "--nofile=48"], **dockerd.environment()) as caller:
+        assert caller.line() == "40 {0}"
 
 
 def _pids_limit(engine, pid):

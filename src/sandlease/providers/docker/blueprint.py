@@ -87,7 +87,8 @@ def configure(request: Request, image: Json, info: Json) -> Json:
     if spec.cpus:
         host |= {"CpuPeriod": 100_000, "CpuQuota": round(spec.cpus * 100_000)}
     if spec.disk:
-        host["StorageOpt"] = {"size": str(spec.disk)}
+        shared = image["Size"] if info.get("Driver") == "btrfs" else 0  # which counts there too
+        host["StorageOpt"] = {"size": str(spec.disk + shared)}
     if info.get("PidsLimit"):
         host["PidsLimit"] = (spec.pids or _DEFAULT_PIDS) + _INIT_PROCESSES + SUPERVISOR_PROCESSES
     return {
