@@ -81,6 +81,7 @@ def test_under_a_live_warden_it_is_all_shown_and_recovered_whole(home, loss):
         *home.glob("local/drives/*"),
     ] == []
     assert (lost(), list(home.glob("backups/*/s[bl]-*"))) == ([], [])
+    assert len(list(home.glob("backups/*"))) == 1
 
 
 def test_it_can_be_removed_with_the_members_of_pools(home):

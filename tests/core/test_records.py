@@ -81,7 +81,9 @@ def test_every_released_ledger_opens_whole(tmp_path, monkeypatch, dump):
         "setup exited with 3: why",
     )
     dev = Sandbox.get("dev")
-    assert (dev.status, dev.persistent, dev.network) == ("running", True, ("example.com:443",))
+    assert (dev.persistent, dev.network) == (True, ("example.com:443",))
+    # It was running, so its provider was asked. The fixture has none of its files.
+    assert [(error.code, error.fatal) for error in dev.errors] == [("SANDBOX_LOST", True)]
     assert Snapshot.get("base").labels == {"v": "1"}
     assert Drive.get("data").info.rules == [DriveRule(labels={"team": "x"}, subpath="out")]
     assert Pool.get("ci").info.max_size == 4

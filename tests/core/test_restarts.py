@@ -32,6 +32,15 @@ def test_exec_cp_and_snapshot_each_bring_it_back(home):
         assert copy.files.read_text("note") == "kept\n"
 
 
+def test_a_handle_reaches_its_files_before_anyone_has_noticed_its_death(home):
+    box = Sandbox.create(persistent=True, setup="echo kept >note")
+    for use in (lambda: box.files.read_text("note"), lambda: box.run("cat note").stdout):
+        kill_and_wait(init_of(box.id))
+        assert use() == "kept\n"
+    kill_and_wait(init_of(box.id))
+    assert box.snapshot("saved").name == "saved"
+
+
 def test_with_the_warden_killed_too_listings_tell_the_truth_and_boot_nothing(home):
     source = """
         Pool.apply("ci", size=1).wait()

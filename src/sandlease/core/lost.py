@@ -5,6 +5,7 @@ happens unasked, since the ledger may yet come back.
 """
 
 import contextlib
+import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -122,7 +123,8 @@ async def _find(core: Core) -> list[Lost]:
     every = await to_thread.run_sync(Backups.every, core.home)
     ours = await to_thread.run_sync(lambda: [each for each in every if each.are_this_homes()])
     earlier = [each for each in ours if each.ledger != ledger.id]
-    providers = await to_thread.run_sync(_providers, core, await ledger.read(SCOPES.all), earlier)
+    used = await to_thread.run_sync(lambda: [scope for each in earlier for scope in each.scopes()])
+    providers = await to_thread.run_sync(_providers, core, await ledger.read(SCOPES.all) + used)
 
     found: dict[str, Lost] = {}
 
@@ -144,6 +146,8 @@ async def _find(core: Core) -> list[Lost]:
         may_last = kind != "sandbox" or all(each.ledger != ref.ledger for each in every)
         found[ref.key] = Lost(resource, None, may_last)
 
+    unsearched = {scope.scope for scope in used}
+
     async def search(bound: Bound) -> None:
         with anyio.move_on_after(_PATIENCE), _unless_down(bound):
             for kind, ref in await bound.provider.leftovers():
@@ -152,6 +156,7 @@ async def _find(core: Core) -> list[Lost]:
                 for ref in await bound.provider.find(each.ledger):
                     if ref.ledger == each.ledger:
                         add_unrecorded(bound, "sandbox", ref)
+            unsearched.discard(bound.scope)
 
     async with anyio.create_task_group() as tasks:
         for bound in providers:
@@ -165,18 +170,22 @@ async def _find(core: Core) -> list[Lost]:
             )
 
     unknown = await ledger.read(resources.unknown, list(found))
-    return await _that_exist([found[key] for key in unknown], providers)
+    lost = await _that_exist([found[key] for key in unknown], providers)
+    if not (lost or unsearched):
+        for each in earlier:  # nothing is left of theirs, so no provider need be asked again
+            await to_thread.run_sync(shutil.rmtree, each.folder, True)
+    return lost
 
 
-def _providers(core: Core, scopes: list[Scope], earlier: list[Backups]) -> list[Bound]:
-    """Those that any of this home's ledgers has used, and those with a folder in it."""
+def _providers(core: Core, scopes: list[Scope]) -> list[Bound]:
+    """Those of these scopes, and those with a folder in the home."""
     providers: dict[str, Bound] = {}
     for name in installed():
         if (core.home / name).is_dir():
             with contextlib.suppress(SandleaseError):
                 if isinstance(bound := core.registry.resolve(name, load_settings()), Bound):
                     providers[bound.scope] = bound
-    for scope in scopes + [scope for each in earlier for scope in each.scopes()]:
+    for scope in scopes:
         with contextlib.suppress(SandleaseError):
             providers[scope.scope] = core.registry.in_scope_of(scope)
     return list(providers.values())

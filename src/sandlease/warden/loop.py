@@ -36,7 +36,7 @@ LINGER = 3.0
 _SWEEP_INTERVAL = 300.0
 _REST = 0.05
 _WATCH_AFTER = 0.25
-_LOOK_AROUND = 2.0
+_LOOK_AROUND = 5.0
 _PASSING = (LedgerError, OutOfDescriptors, OSError)
 
 
@@ -50,7 +50,7 @@ class Warden:
         self._locks = [heartbeats.take_lock(home)]
         self._woken = anyio.Event()
         self._stepped_at = time.time()
-        self._woke_at = -math.inf
+        self._woke_at = self._checked_at = -math.inf
         self._backed_up: set[str] = set()
 
     async def run(self, loaded: int) -> None:
@@ -103,8 +103,10 @@ class Warden:
             if decisions.is_refilled_by(pool, self._chain):
                 pools.forget_failures(db, pool)
 
-    async def _check_code(self) -> None:
-        await self._succession.hand_over_if_outdated(self._listener.fileno())
+    async def _check_code(self, unless_within: float = 0) -> None:
+        if time.monotonic() - self._checked_at >= unless_within:
+            self._checked_at = time.monotonic()
+            await self._succession.hand_over_if_outdated(self._listener.fileno())
 
     async def ensure(self) -> None:
         pass
@@ -174,7 +176,7 @@ class Warden:
             self._jobs.start(frozenset(scopes), self._core.ledger.back_up_the_rest)
         ours = (pool for pool in survey.pools if decisions.is_refilled_by(pool, self._chain))
         if any(decisions.shortfall(survey, pool) for pool in ours):
-            await self._check_code()
+            await self._check_code(unless_within=1)
             reserve = partial(refills.reserve_members, core=self._core, chain=self._chain)
             for pool, row in await self._core.ledger.write_new(reserve):
                 self._jobs.start(row.id, partial(self._refill, pool, row))

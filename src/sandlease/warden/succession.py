@@ -96,12 +96,10 @@ async def end_those_that_cant_hand_over(home: Path) -> list[dict[str, str]]:
 
 async def replace(environment: dict[str, str]) -> None:
     """Start wardens for whatever one with this environment, and its credentials, could reach."""
-    await anyio.run_process(
-        [sys.executable, "-P", "-m", "sandlease", "gc"],
-        stdin=subprocess.DEVNULL,
-        env=environment,
-        check=False,
-        start_new_session=True,
+    command = [sys.executable, "-P", "-m", "sandlease", "gc"]
+    # In a thread, so that it runs to its end even if this warden leaves.
+    await to_thread.run_sync(
+        lambda: subprocess.run(command, stdin=subprocess.DEVNULL, env=environment, check=False)
     )
 
 

@@ -151,7 +151,7 @@ async def start(
     async def once() -> Process:
         nonlocal may_have_begun
         async with contextlib.AsyncExitStack() as attempt:
-            await attempt.enter_async_context(connection.in_use())
+            await attempt.enter_async_context(connection.in_use(retries=True))
             may_have_begun = True
             try:
                 process = await _start_when_possible(connection, command)

@@ -94,11 +94,17 @@ class Connection:
 
     @contextlib.asynccontextmanager
     async def in_use(
-        self, needs: Capability | None = None, paused_too: bool = False
+        self, needs: Capability | None = None, paused_too: bool = False, retries: bool = False
     ) -> AsyncIterator[None]:
-        """Wraps each use of the guest. It counts as activity, and a death gets its cause."""
+        """Wraps each use of the guest. It counts as activity, and a death gets its cause.
+
+        Unless the caller `retries` after a restart, a sandbox that would come back is looked at
+        first, since no warden may have noticed its death yet.
+        """
         if needs:
             self.bound.require(needs)
+        if not retries and self._would_come_back():
+            await self.wake()
         presence = None
         if self.record.row.idle_timeout:
             presence = Presence(
@@ -272,6 +278,11 @@ class Connection:
             raise
         finally:
             await self.disconnect()
+
+    def _would_come_back(self) -> bool:
+        can_restart = Capability.RESTART in self.provider.capabilities
+        is_near = self.provider.catalog is None  # asking a server would double each call's time
+        return self.revives and self.record.row.is_persistent and can_restart and is_near
 
     def _admit(self, db: Db, paused_too: bool, presence: Presence | None) -> None:
         lease = sandboxes.lease(db, self.id)

@@ -148,3 +148,25 @@ class LifecycleChecks(Harness):
             history = [(error.code, error.fatal) for error in Sandbox.get(box.id).errors]
             assert ("VM_EXITED", False) in history
             assert not any(fatal for _, fatal in history)
+
+    def test_a_persistent_sandbox_that_crashed_comes_back_at_its_next_use(
+        self, provider: Provider, options: Options, inventory: Inventory
+    ) -> None:
+        if not offers_option(options, Capability.RESTART, restart="on-failure"):
+            return
+        with listed(inventory, options) as (box, ref):
+            sh(box, "echo before the crash >kept; sync kept")
+            box.detach()
+            try:
+                self.crash(provider, ref, box)
+
+                def is_stopped() -> bool:
+                    return Sandbox.get(box.id).status == "stopped"
+
+                eventually(is_stopped, "the notice of its death", provider.create_timeout)
+                with Sandbox.connect(box.id) as again:
+                    assert again.files.read_text("kept") == "before the crash\n"
+                    assert (again.status, again.info.instance) == ("running", 2)
+                    assert [error.fatal for error in again.errors] == [False]
+            finally:
+                box.destroy()
