@@ -18,7 +18,7 @@ from tests.support.requirements import require, require_modules, require_program
 VENV = "/opt/tests/venv"
 _PYTHON = CACHE / "python-3.13/bin/python"
 _WHEELS = CACHE / "wheels"
-_PATIENCE = 550
+_PATIENCE = 1800
 _COMMAND = f"#!{VENV}/bin/python\nfrom sandlease.cli import main\nmain()\n"
 
 

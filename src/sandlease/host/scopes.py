@@ -44,7 +44,7 @@ def enter(pid: int) -> None:
 def _enter(pid: int) -> None:
     unit, uid = _cgroup_of(pid), os.geteuid()
     kind = unit.suffix if unit.name else ".slice"
-    if kind not in (".service", ".scope", ".slice") or unit.name.startswith("sandlease-"):
+    if kind not in (".service", ".scope", ".slice"):
         return
     # A user's manager can't hold a process to the limits of a slice outside that user's.
     login = next((each for each in unit.parents if each.name == f"user-{uid}.slice"), None)

@@ -22,6 +22,10 @@ _PERIOD = 100_000
 _CONTROLLERS = {"memory": "memory", "cpus": "cpu"}
 _BRANCH, _LEAF = "/sandlease", "/main"  # host/scopes.py knows these too
 _UNITS = (".service", ".scope", ".slice")
+_LIMIT_FILES = (
+    *("memory.max", "memory.high", "memory.swap.max", "pids.max", "io.max"),
+    *("cpu.max", "cpuset.cpus", "cpuset.mems"),
+)
 _DELEGATE = "Under systemd, run it from a login or give its service `Delegate=yes`"
 
 
@@ -37,7 +41,8 @@ def choose(key: str, limits: wire.Message, no_scope: str) -> dict[str, str]:
         controller = _CONTROLLERS[option]
         if parent := own.get(controller):
             obstacle = _unwritable(parent, "Run it as root")
-        elif unified := own.get("", "").removesuffix(_BRANCH + _LEAF):
+        elif "" in own:
+            unified = _to_divide(own[""])
             parent, obstacle = unified + _BRANCH, _obstacle(unified, controller, no_scope)
         else:
             obstacle = f"no {controller} cgroup is mounted. Mount one at /sys/fs/cgroup"
@@ -47,6 +52,20 @@ def choose(key: str, limits: wire.Message, no_scope: str) -> dict[str, str]:
             )
         chosen[option] = f"{parent}/sandlease-{key}"
     return chosen
+
+
+def _to_divide(own: str) -> str:
+    """Ours, unless that is the bare leaf that `DelegateSubgroup=` makes.
+
+    systemd starts the service in that leaf again, and couldn't if it were divided.
+    """
+    own = own.removesuffix(_BRANCH + _LEAF)
+    parent = os.path.dirname(own)
+    if own.endswith(_UNITS) or not (parent.endswith(".service") and os.access(parent, os.W_OK)):
+        return own
+    limits = (_read(own, name) for name in _LIMIT_FILES if os.path.exists(f"{own}/{name}"))
+    is_bare = all(words[:1] in ([], ["max"]) for words in limits)
+    return parent if is_bare and os.path.isdir("/run/systemd/system") else own
 
 
 def _obstacle(own: str, controller: str, no_scope: str) -> str | None:
@@ -189,7 +208,7 @@ def sweep(key: str = "") -> None:
     own = _own_cgroups()
     parents = {own[controller] for controller in _CONTROLLERS.values() if controller in own}
     if "" in own:
-        parents.add(own[""].removesuffix(_BRANCH + _LEAF) + _BRANCH)
+        parents.add(_to_divide(own[""]) + _BRANCH)
     for parent in filter(os.path.isdir, parents):
         for name in [f"sandlease-{key}"] if key else os.listdir(parent):
             path = f"{parent}/{name}"
