@@ -14,7 +14,7 @@ from tests.support.server import SANDLEASE, Server
 
 MIB, GIB = 1 << 20, 1 << 30
 # A host with no cgroups, in a mount namespace of its own.
-NO_CGROUPS = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs none /sys/fs/cgroup && exec "$@"', "sh"]
+NO_CGROUPS = ["unshare", "-m", "sh", "-c", 'umount -l /sys/fs/cgroup && exec "$@"', "sh"]
 
 
 @pytest.fixture
