@@ -53,6 +53,24 @@ def test_a_timeout_spares_a_command_whose_output_is_only_awaited(debian):
     sh(debian, 'kill "$1"', result.stderr.strip())
 
 
+def test_a_timeout_spares_a_command_that_ended_ahead_of_its_reader(debian):
+    script = "printf .; read -r _; head -c 30000 /dev/zero; sleep 0.2; head -c 30000 /dev/zero"
+    process = debian.spawn(f"{script}; sleep 0.2", stdin=True, timeout=4, max_output=1024)
+    chunks = iter(process.stdout)
+    assert next(chunks) == b"."
+    process.write("\n")
+    time.sleep(5)  # being slow is the point
+    assert sum(map(len, chunks)) == 60000
+    assert process.wait().exit_code == 0
+
+
+@pytest.mark.parametrize("shell", ["dash", "bash"])
+def test_a_command_that_terminates_every_process_keeps_its_result(on_debian, shell):
+    with Sandbox.ephemeral(**on_debian, setup=f"ln -sf {shell} /bin/sh") as box:
+        result = box.run("trap '' TERM; kill -TERM -1; sleep 0.3; echo on; exit 3", timeout=600)
+        assert (result.exit_code, result.stdout, result.stderr) == (3, "on\n", "")
+
+
 @pytest.mark.parametrize("pty", [False, True])
 @pytest.mark.parametrize("image", [lambda: BUSYBOX, debian_archive], ids=["busybox", "debian"])
 def test_a_timeout_outlives_its_caller(dockerd, image, pty):

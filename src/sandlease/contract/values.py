@@ -74,7 +74,7 @@ class Created(Struct, frozen=True, kw_only=True):
     """A sandbox that is ready for commands."""
 
     workdir: str
-    """`spec.workdir`, else the image's, else a default. Only one that had to be made is the user's."""
+    """`spec.workdir`, else the image's, else a default. Only one that was made is the user's."""
     native: str | None = None
     kind: Literal["container", "vm"] = "container"
     """A "vm" is bare: the core calls `load_image` on it next."""

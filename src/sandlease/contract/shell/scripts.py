@@ -49,7 +49,7 @@ relay() {{
     trap '' HUP INT TERM; {environment}
     trap 'exec cat' EXIT; cat || exec cat >/dev/null; trap - EXIT
 }}
-enlist() {{ cd -P /proc/self && _shells="$_shells $PWD"; cd /; }}
+enlist() {{ trap : HUP INT TERM; cd -P /proc/self && _shells="$_shells $PWD"; cd /; }}
 settled() {{
     for _shell in $_shells; do
         _tries=0
@@ -90,7 +90,7 @@ printf '%{padding}s' '' >&3
 
 # The command's pid goes to the watchdog through a pipe, which closes when the command has ended.
 _SUPERVISE_WATCHED = """{{
-    trap : HUP INT TERM; enlist
+    enlist
     {{ exec 6>&1 >&7 7>&-; supervise; }} | {{ exec 3>&- 4>&- 5>&- 7>&-; {watchdog}; }}
 }} 7>&1"""
 

@@ -244,6 +244,8 @@ async def follow(
     if ending and ending.timed_out and not timed_out:
         timed_out = True
         await kill_quietly(process)  # to know that its last descendant has gone
+    elif ending and process.has_exited and ending.code != 128 + signal.SIGKILL:
+        timed_out = ending.timed_out  # the news of its end was behind output that was unread
     if ending and ending.faults:
         await connection.note(*ending.faults)
     if ending is None or timed_out or ending.code == 128 + signal.SIGKILL:
