@@ -4,6 +4,7 @@ The checkout is installed in /opt/tests/venv there. Root and `user` can log in o
 """
 
 import json
+import shlex
 import shutil
 import socket
 import subprocess
@@ -96,6 +97,11 @@ class Machine:
         result = self.attempt(script)
         assert result.returncode == 0, f"{script}\n{result.stdout}{result.stderr}"
         return result.stdout.strip()
+
+    def wait_until(self, condition):
+        """Looking is dear under emulation, so it is done seldom."""
+        loop = f"until {condition}; do sleep 2; done"
+        return self.run(f"timeout {_PATIENCE // 2} bash -c {shlex.quote(loop)}")
 
     def cut_power(self):
         if self._qemu:

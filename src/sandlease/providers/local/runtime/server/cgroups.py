@@ -18,7 +18,7 @@ import time
 
 from .. import layout, linux, wire
 
-_PERIOD = 100_000
+_PERIOD, _LEAST_QUOTA = 100_000, 1000
 _CONTROLLERS = {"memory": "memory", "cpus": "cpu"}
 _BRANCH, _LEAF = "/sandlease", "/main"  # host/scopes.py knows these too
 _UNITS = (".service", ".scope", ".slice")
@@ -26,6 +26,7 @@ _LIMIT_FILES = (
     *("memory.max", "memory.high", "memory.swap.max", "pids.max", "io.max"),
     *("cpu.max", "cpuset.cpus", "cpuset.mems"),
 )
+_OWN_CGROUP = "Start the program in a cgroup of its own"
 _DELEGATE = "Under systemd, run it from a login or give its service `Delegate=yes`"
 
 
@@ -39,9 +40,9 @@ def choose(key: str, limits: wire.Message, no_scope: str) -> dict[str, str]:
     chosen = {}
     for option in wanted:
         controller = _CONTROLLERS[option]
-        if parent := own.get(controller):
+        if os.path.isdir(parent := own.get(controller, "")):
             obstacle = _unwritable(parent, "Run it as root")
-        elif "" in own:
+        elif "" in own and controller not in own and _is_v2(own[""]):
             unified = _to_divide(own[""])
             parent, obstacle = unified + _BRANCH, _obstacle(unified, controller, no_scope)
         else:
@@ -74,13 +75,25 @@ def _obstacle(own: str, controller: str, no_scope: str) -> str | None:
             f"systemd gave no scope ({no_scope}). Install dbus-user-session and log in again, give "
             "this program's service `Delegate=yes`"
         )
-    top = _way_down(own, controller)[0]
+    way = _way_down(own, controller)
+    top = way[0]
     if controller not in _read(top, "cgroup.controllers"):
         return (
             f"{top} lacks the {controller} controller. Add it to `Delegate=` of this program's "
             "service, which for a login is user@.service"
         )
-    return _unwritable(top, _DELEGATE)
+    if unwritable := _unwritable(top, _DELEGATE):
+        return unwritable
+    for path in way:
+        members = _must_leave(path)
+        if "0" in members or (members and path != own):  # 0 is one in another pid namespace
+            return f"{path} holds processes that can't be moved. {_OWN_CGROUP}"
+    return None
+
+
+def _must_leave(path: str) -> list[str]:
+    """The pids that keep it from handing controllers down. The machine's root may hold any."""
+    return _read(path, "cgroup.procs") if os.path.exists(f"{path}/cgroup.type") else []
 
 
 def _unwritable(path: str, fix: str) -> str | None:
@@ -143,7 +156,20 @@ def make(
             _set(path, "cpu.max", f"{quota} {_PERIOD}")
         else:
             _set(path, "cpu.cfs_period_us", _PERIOD)
+            _set(path, "cpu.cfs_quota_us", min(quota, _LEAST_QUOTA))
+            _raise_quota(path, quota)
+
+
+def _raise_quota(path: str, wanted: int) -> None:
+    """Version 1 refuses more than a cgroup above has, which may be out of sight. Take the most."""
+    accepted, refused, quota = _LEAST_QUOTA, wanted + 1, wanted
+    while accepted < quota:
+        try:
             _set(path, "cpu.cfs_quota_us", quota)
+            accepted = quota
+        except wire.Refusal:
+            refused = quota
+        quota = (accepted + refused) // 2
 
 
 def _divide(branch: str, controllers: list[str], init: int) -> None:
@@ -165,17 +191,15 @@ def _divide(branch: str, controllers: list[str], init: int) -> None:
         raise wire.Refusal(
             "Unsupported",
             f"limits can't be set, since {own} or a cgroup above it holds processes that can't be "
-            "moved. Start the program in a cgroup of its own, or use docker",
+            f"moved. {_OWN_CGROUP}, or use docker",
         ) from None
 
 
 def _empty_and_enable(own: str, leaf: str, controller: str) -> None:
-    # The machine's root cgroup may hold processes, and it alone has no type.
-    must_be_empty = os.path.exists(f"{own}/cgroup.type")
     for tries_left in reversed(range(100)):  # one may fork, or be exiting, as it is moved
         # With a process left, the kernel would accept `cpu` and then allow only threads beneath.
-        members = _read(own, "cgroup.procs") if must_be_empty else []
-        for pid in set(members) - {"0"}:  # which stands for those in other pid namespaces
+        members = _must_leave(own)
+        for pid in set(members) - {"0"}:
             with contextlib.suppress(ProcessLookupError):
                 layout.write_text(f"{leaf}/cgroup.procs", pid)
         try:
@@ -233,7 +257,7 @@ def _set(path: str, name: str, value: int | str, optional: bool = False) -> None
             raise
         raise wire.Refusal(
             "Unsupported",
-            f"the kernel refuses {name}={value}: too small, or above this program's own limit",
+            f"the kernel refuses {name}={value}: it is too small",
         ) from None
 
 
