@@ -94,3 +94,28 @@ def test_threads_and_their_children_stand_still_and_lose_no_signal():
         box.resume()
         assert witness.wait(timeout=60).stdout == f"{signal.SIGUSR1:d} 0\n"
         assert Sandbox.get(box.id).errors == []
+
+
+WITHOUT_ITS_MAIN_THREAD = """
+import ctypes, os, signal, sys, threading, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])
+def work():
+    while ") Z " not in open("/proc/self/stat").read():
+        time.sleep(0.01)
+    print("ready", flush=True)
+    sys.stdin.readline()
+    print(signal.sigpending(), flush=True)
+    os._exit(0)
+threading.Thread(target=work).start()
+ctypes.CDLL(None).pthread_exit(None)
+"""
+
+
+def test_a_program_whose_main_thread_has_ended_gets_no_signal():
+    with Sandbox.ephemeral() as box:
+        program = box.spawn(["python3", "-c", WITHOUT_ITS_MAIN_THREAD], stdin=True)
+        lines = program.stdout.lines()
+        next(lines)
+        pause(box)
+        program.write("\n")
+        assert next(lines).strip() == "set()"

@@ -112,7 +112,7 @@ class Freezer:
                 tracer = int(fields[2].split()[0])
                 if tracer > 1:
                     self.missed.add(thread)
-                elif not tracer and "\nState:\tT" not in fields[0]:
+                elif not tracer and fields[0].partition("\nState:\t")[2][0] not in "TZX":
                     # A fork of ours, whose parent doesn't mind. Or the host forbids all tracing.
                     processes.send_signal(thread, signal.SIGSTOP)
                     self._signalled.add(thread)
