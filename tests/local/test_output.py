@@ -26,6 +26,11 @@ def test_a_slow_filter_is_waited_for(box, filter):
     assert (result.stdout.split(), result.truncated) == (list(map(str, range(1, 5001))), False)
 
 
+def test_a_filter_that_has_read_it_all_and_waits_is_waited_for(box):
+    result = bash(box, "exec > >(all=$(cat); sleep 0.5; echo $all); echo word")
+    assert (result.stdout, result.truncated) == ("word\n", False)
+
+
 @pytest.mark.parametrize(
     "script", ["yes & echo word", "echo word; exec > >(sleep 600; cat); echo stuck"]
 )

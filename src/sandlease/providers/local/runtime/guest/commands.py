@@ -6,6 +6,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import select
 import signal
 import socket
 import stat
@@ -19,7 +20,7 @@ from . import processes
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
-    from typing import NoReturn
+    from typing import Literal, NoReturn
 
     from ..loop import Task
     from .users import Accounts, User
@@ -123,21 +124,23 @@ class Command:
         """Whether what the command left behind may still have output of the command's to write."""
         activity = "idle"
         for pid in processes.tagged(self.tag):
-            unread, is_working = self._unread_input(pid), processes.is_working(pid)
-            if unread or (is_working and unread is not None):
+            input, is_working = self._input_of(pid), processes.is_working(pid)
+            if input == "unread" or (input and is_working):
                 return "filtering"
-            if is_working:
+            if is_working or input == "ended":  # a filter may wait a little before its last words
                 activity = "busy"
         return activity
 
-    def _unread_input(self, pid: int) -> int | None:
+    def _input_of(self, pid: int) -> Literal["unread", "ended", "empty"] | None:
         """None unless the process reads a pipe from another, as `tee` does."""
         with contextlib.suppress(OSError):
             status = os.stat(path := f"/proc/{pid}/fd/0")
             if stat.S_ISFIFO(status.st_mode) and status.st_ino != self._stdin_inode:
                 pipe = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
                 try:
-                    return wire.unread(pipe)
+                    if wire.unread(pipe):
+                        return "unread"
+                    return "ended" if wire.has_event(pipe, select.POLLHUP) else "empty"
                 finally:
                     os.close(pipe)
         return None
