@@ -175,7 +175,7 @@ class LocalProcess(Process):
         self._mid_line = False
         self._exit: Exit | None = None
         self._grace: _Grace | None = None
-        self._lost = False
+        self._lost = self._ended_in_time = False
         self._kills_sent = self._kills_done = 0
         self._waiters: set[asyncio.Future[None]] = set()
         self._listening = self._loop.create_task(self._listen())
@@ -193,6 +193,8 @@ class LocalProcess(Process):
     def _take(self, message: Message) -> None:
         if "killed" in message:
             self._kills_done += 1
+        elif "in_time" in message:
+            self._ended_in_time = True
         elif "exit" in message:
             faults = tuple(Fault(**fault) for fault in message["faults"])
             self._exit = Exit(message["exit"], faults, message["timed_out"])
@@ -205,7 +207,7 @@ class LocalProcess(Process):
 
     @property
     def has_exited(self) -> bool:
-        return self._exit is not None and not self._exit.timed_out
+        return self._ended_in_time
 
     def _open_streams(self) -> list[_Stream]:
         return [stream for stream in self._streams if stream.is_open]

@@ -48,6 +48,9 @@ class _Supply:
         if free >= self.reserve:
             self._start_over()
 
+    def disown_fall(self) -> None:
+        self.since, self._free_then = time.time() - _CLOCK_STEP, self.free
+
     @property
     def is_falling(self) -> bool:
         return self.free < self._free_when_measured * 7 // 8
@@ -55,12 +58,15 @@ class _Supply:
     def is_eaten_by(self, used: int, recent: int) -> bool:
         """`recent` is the part of `used` in files that changed after `since`."""
         self._free_when_measured = self.free
-        if self._used_then is None:
-            # A line added to a large log makes it recent, so this counts only if it fits the fall.
-            fall = self._free_then - self.free
-            self._used_then = self._used = used - (min(recent, fall) if recent > fall / 4 else 0)
         before, self._used = self._used, used
-        return used > before and used - self._used_then > max(self.free, self.reserve // 16)
+        if self._used_then is None:
+            # Only a guess, for one that took it all at a stroke: a line added to a large log makes
+            # that recent too. So it must fit the fall, and is not held against the sandbox later.
+            self._used_then, fall = used, self._free_then - self.free
+            taken = min(recent, fall) if recent > fall / 4 else 0
+        else:
+            taken = used - self._used_then if used > before else 0
+        return taken > max(self.free, self.reserve // 16)
 
 
 class Disk:
@@ -99,11 +105,20 @@ class Disk:
             seconds = min(seconds, max(0.1, (self._allowed - self._used) / _FASTEST_WRITER))
         return min(max(seconds, 0.005), 1.0)
 
-    def needs_measuring(self, after_a_command: bool) -> bool:
+    def wake(self) -> None:
+        """The guest has had no process, so whatever has gone meanwhile, others took."""
+        self._look()
+        self._bytes.disown_fall()
+        self._inodes.disown_fall()
+
+    def _look(self) -> None:
         room = os.statvfs(self._own)
         self._written_by_all += max(0, self._bytes.free - room.f_bavail * room.f_frsize)
         self._bytes.update(room.f_bavail * room.f_frsize)
         self._inodes.update(room.f_favail)
+
+    def needs_measuring(self, after_a_command: bool) -> bool:
+        self._look()
         if self.is_running_out or not self._allowed:
             return self.is_running_out
         rested = time.monotonic() - self._measured_at

@@ -241,6 +241,7 @@ class Init:
             command.pid = None
             if command.timer and not command.timed_out:
                 self._loop.cancel(command.timer)
+                wire.send(command.client, {"in_time": True})  # the report may wait for a count
             self._loop.start(self._report(command, code if code >= 0 else 128 - code))
             return
         if pid in self._lease.uses:
@@ -259,7 +260,7 @@ class Init:
     def _watch_guest(self) -> Task:
         """Runs only while the guest has processes, so an empty sandbox never wakes."""
         self._is_watching = True
-        self._disk.needs_measuring(after_a_command=False)  # what fell so far was others' doing
+        self._disk.wake()
         yield min(_FIRST_LOOK, self._disk.next_look())
         memory_due = 0.0
         while True:
@@ -286,9 +287,12 @@ class Init:
         self._is_measuring = True
         try:
             with contextlib.suppress(OSError):
-                if self._disk.needs_measuring(after_a_command):
-                    if self._disk.is_running_out:  # or it would fill the rest while we count
-                        yield from self._freezer.hold(self._disk)
+                # A guest that runs on would fill the rest while we count, or could move a file
+                # and have it counted twice. So only the count of a frozen one can stop it.
+                if self._disk.needs_measuring(after_a_command) and (
+                    self._disk.is_running_out or (yield from self._disk.judge())
+                ):
+                    yield from self._freezer.hold(self._disk)
                     if complaint := (yield from self._disk.judge()):
                         yield from self._stop_for_disk(complaint)
         finally:
@@ -301,9 +305,9 @@ class Init:
         processes.send_signal(-1, signal.SIGKILL)
         while not processes.is_alone():
             yield 0.001
-        if self._disk.is_low and self._lease.has_owner and not self._restarts:
-            self._disk.give_back()
-        for use in self._lease.uses:
+        for use in self._lease.uses:  # first, or a snapshot could succeed with emptied files
             if isinstance(use, socket.socket):
                 use.shutdown(socket.SHUT_RDWR)
+        if self._disk.is_low and self._lease.has_owner and not self._restarts:
+            self._disk.give_back()
         self._faults.notify()
