@@ -29,7 +29,9 @@ def check_the_neighbourhood():
     with Sandbox.ephemeral() as newcomer:
         newcomer.run("true", check=True)
     assert wardens(os.environ["SANDLEASE_HOME"]) == warden
-    assert Sandbox.get(neighbour.id).errors == []
+    # It may have noted the moment for which a hog had the whole disk.
+    errors = {(error.code, error.fatal) for error in Sandbox.get(neighbour.id).errors}
+    assert errors <= {("DISK_FULL", False)}, errors
 
 check_the_neighbourhood()
 """
