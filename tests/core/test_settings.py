@@ -1,5 +1,6 @@
 """Settings are read as people write them, and none is ignored in silence."""
 
+import os
 import subprocess
 import sys
 from datetime import timedelta
@@ -114,3 +115,23 @@ def test_what_this_chain_never_reads_is_left_to_doctor(configure):
     assert "did you mean 'host'" in warnings
     assert "SANDLEASE_MODEL_NAME" in warnings
     assert "SANDLEASE_VM_CACHE" not in shown
+
+
+def test_a_user_with_no_home(tmp_path):
+    """As in a bare container: no $HOME, and no line in /etc/passwd."""
+    source = """if True:
+        import pwd, sys
+        pwd.getpwuid = {}.__getitem__
+        from sandlease.cli import main
+        main()
+    """
+
+    def dry_run(**env):
+        argv = [sys.executable, "-c", source, "run", "--dry-run", "--provider", "local"]
+        env["PATH"] = os.environ["PATH"]
+        return subprocess.run(argv, env=env, cwd=tmp_path, capture_output=True, text=True)
+
+    for env in ({}, {"SANDLEASE_HOME": "~/state"}):
+        assert "set SANDLEASE_HOME to an absolute path" in dry_run(**env).stderr
+    assert os.listdir(tmp_path) == []
+    assert dry_run(SANDLEASE_HOME=str(tmp_path / "home")).returncode == 0

@@ -104,7 +104,8 @@ class AsyncFiles:
         A folder merges into one that exists. Modes and links are kept.
         """
         source, tilde = await anyio.to_thread.run_sync(_local_path, local)
-        if tilde and await anyio.to_thread.run_sync(os.path.lexists, tilde):
+        is_also_a_name = await anyio.to_thread.run_sync(os.path.lexists, tilde)
+        if is_also_a_name:
             raise _ambiguous(local, tilde, "this folder")
         target = self._resolve(source.name or ".") if path is None else await self._locate(path)
         async with self._files() as files:

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from sandlease.errors import CredentialsRejected
+from sandlease.host.paths import path_to_read
 from sandlease.images.reference import DOCKER_HUB
 
 _HUB_KEY = "https://index.docker.io/v1/"
@@ -44,11 +45,11 @@ class _HelperReply(Struct, rename="pascal"):
 
 
 def docker_folder() -> Path:
-    return Path(os.environ.get("DOCKER_CONFIG") or "~/.docker").expanduser()
+    return path_to_read(os.environ.get("DOCKER_CONFIG") or "~/.docker")
 
 
 def config_home() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser()
+    return path_to_read(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
 
 
 def find_credentials(registry: str, repository: str = "") -> Credentials | None:

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from sandlease.errors import InvalidSettings, ProviderUnavailable, Unsupported
+from sandlease.host.paths import path_to_read
 
 
 class Endpoint(Struct, frozen=True):
@@ -34,7 +35,7 @@ class Endpoint(Struct, frozen=True):
 def find_endpoint(host: str | None, context: str | None) -> Endpoint:
     if host and context:
         raise InvalidSettings("the docker provider takes a host or a context, not both")
-    config = Path(os.environ.get("DOCKER_CONFIG") or "~/.docker").expanduser().absolute()
+    config = path_to_read(os.environ.get("DOCKER_CONFIG") or "~/.docker").absolute()
     if not (host or context or os.environ.get("DOCKER_HOST")):
         context = os.environ.get("DOCKER_CONTEXT") or _current_context(config)
     if context and context != "default":

@@ -13,6 +13,7 @@ import yaml
 from msgspec import Struct
 
 from sandlease.errors import InvalidSettings, Unsupported
+from sandlease.host.paths import path_to_read
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
@@ -75,7 +76,7 @@ _UNSUPPORTED = ("auth-provider", "username", "as", "as-groups", "as-uid")
 
 def find_target(kubeconfig: str | None, context: str | None, namespace: str | None) -> Target:
     listed = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
-    paths = [Path(part).expanduser().absolute() for part in listed.split(os.pathsep) if part]
+    paths = [path_to_read(part).absolute() for part in listed.split(os.pathsep) if part]
     if found := [path for path in paths if path.is_file()]:
         target = _from_files(found, context)
     elif kubeconfig or context:
