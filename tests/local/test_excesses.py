@@ -130,6 +130,16 @@ def test_a_sandbox_is_stopped_at_its_disk_limit(script):
         assert raised.value.cause.code == "DISK_FULL"
 
 
+def test_a_file_that_is_being_rewritten_counts_against_the_limit():
+    with Sandbox.ephemeral(disk="16MiB") as box, open("/dev/zero", "rb") as endless:
+        box.files.write("file", bytes(2 << 20))
+        box.files.write("file", content := os.urandom(10 << 20))
+        assert box.files.read_bytes("file") == content
+        assert [entry.name for entry in box.files.list(".")] == ["file"]
+        with pytest.raises(SandboxGone, match="limit of 16 MiB"):
+            box.files.write("file", endless)
+
+
 def test_with_no_room_for_a_process_nothing_pretends_to_have_run():
     with Sandbox.ephemeral(pids=8) as box:
         jobs = [box.spawn(["sleep", "600"]) for _ in range(8)]

@@ -27,6 +27,7 @@ _PR_SET_NO_NEW_PRIVS = 38
 
 _PTRACE_DETACH, _PTRACE_GETSIGINFO, _PTRACE_SEIZE, _PTRACE_INTERRUPT = 17, 0x4202, 0x4206, 0x4207
 _PTRACE_EVENT_STOP = 128
+_PUNCH_HOLE_KEEP_SIZE = 3
 _SI_USER = 0
 
 # Calls this recent have one number on every architecture.
@@ -90,6 +91,12 @@ def detach(thread: int) -> None:
         number, code = info[0], info[2]
         pending = 0 if code >> 8 == _PTRACE_EVENT_STOP else number
         _call("ptrace", "tracing", _PTRACE_DETACH, thread, 0, pending)
+
+
+def punch_hole(file: int, offset: int, size: int) -> None:
+    """Free these blocks, where the filesystem can."""
+    with contextlib.suppress(OSError):
+        _call("fallocate", "freeing blocks", file, _PUNCH_HOLE_KEEP_SIZE, offset, size)
 
 
 def copy_range(source: int, target: int, offset: int, size: int) -> int:

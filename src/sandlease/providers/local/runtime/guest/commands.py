@@ -36,6 +36,7 @@ class Command:
         """Set while it runs."""
         self.outputs: list[int] = []
         """Held open here, so that a caller's leaving doesn't break the command's pipes."""
+        processes.renew_tag()
         self.tag = processes.open_tag()
         self.started_at = time.monotonic()
         self.timer: Task | None = None
@@ -180,7 +181,6 @@ def _spawn(
     finally:
         accounts.become_init_again(user)
         os.chdir("/")
-    processes.renew_tag()
     return pid
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _RESERVED_BYTES, _RESERVED_INODES = 2 << 30, 100_000
 _FASTEST_WRITER = 8e9
 _SLACK = 1 << 20
-_CHEAP, _AT_LEAST_EVERY = 0.002, 30.0
+_CHEAP, _NOW_AND_THEN = 0.002, 30.0
 _CLOCK_STEP = 0.02
 
 
@@ -125,7 +125,8 @@ class Disk:
         may_be_over = self._written_by_all > (self._allowed - self._used) / 2
         if after_a_command:
             return may_be_over or self._cost < _CHEAP
-        return rested > 4 * self._cost and (may_be_over or rested > _AT_LEAST_EVERY)
+        # What others free can hide what we write, so it also counts now and then.
+        return rested > (4 * self._cost if may_be_over else max(_NOW_AND_THEN, 200 * self._cost))
 
     def begin(self) -> Generator[float, None, None]:
         """One that was stopped at its limit comes back with room enough to clean up."""

@@ -11,7 +11,7 @@ import stat
 import tarfile
 import warnings  # noqa: F401 - tarfile imports it late, when imports no longer work
 
-from .. import wire
+from .. import linux, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -82,12 +82,16 @@ def _read(client: socket.socket, path: str) -> None:
 def _write(client: socket.socket, path: str, mode: int | None) -> None:
     """A file keeps its content until all of the new has come. It is then rewritten in place, so
     that it keeps its owner, its links and its readers too."""
+    if not os.path.isfile(path):
+        return _overwrite(path, _receive(client), mode)
+    if not os.access(path, os.W_OK):
+        os.close(os.open(path, os.O_WRONLY))  # for the reason
+    with _held_back(_receive(client), os.path.dirname(path)) as chunks:
+        return _overwrite(path, chunks, mode)
+
+
+def _overwrite(path: str, chunks: Iterator[bytes], mode: int | None) -> None:
     is_new = not os.path.lexists(path)
-    chunks = _receive(client)
-    if os.path.isfile(path):
-        if not os.access(path, os.W_OK):
-            os.close(os.open(path, os.O_WRONLY))  # for the reason
-        chunks = _hold_back(chunks, os.path.dirname(path))
     flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | _NO_WAITING
     # Never more open than asked for, even for a moment.
     first_mode = 0o666 if mode is None else mode & 0o777
@@ -114,22 +118,34 @@ def _receive(client: socket.socket) -> Iterator[bytes]:
         raise OSError(errno.ECONNABORTED, "")
 
 
-def _hold_back(chunks: Iterator[bytes], folder: str) -> Iterator[bytes]:
-    """Take all the chunks now, and give them again: from memory, or else from a nameless file."""
+@contextlib.contextmanager
+def _held_back(chunks: Iterator[bytes], folder: str) -> Iterator[Iterator[bytes]]:
+    """Take all the chunks now, and give them again: from memory, or else from a file."""
     held, size = [], 0
-    for chunk in chunks:
+    while size <= _CHUNK and (chunk := next(chunks, b"")):
         held.append(chunk)
-        if (size := size + len(chunk)) > _CHUNK:
-            break
-    else:
-        return iter(held)
+        size += len(chunk)
+    if size <= _CHUNK:
+        yield iter(held)
+        return
+    # With a name, or init couldn't count it against the disk.
     name = _draft_in(folder if os.access(folder, os.W_OK) else "/tmp")
     file = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-    os.unlink(name)
-    _write_all(file, iter(held))
-    _write_all(file, chunks)
-    os.lseek(file, 0, os.SEEK_SET)
-    return iter(lambda: os.read(file, _CHUNK), b"")
+    try:
+        _write_all(file, iter(held))
+        _write_all(file, chunks)
+        yield _draining(file)
+    finally:
+        os.unlink(name)
+
+
+def _draining(file: int) -> Iterator[bytes]:
+    """Read a file and free its blocks on the way, so that a copy needs no more room than it did."""
+    offset = 0
+    while chunk := os.pread(file, _CHUNK, offset):
+        linux.punch_hole(file, offset, len(chunk))
+        offset += len(chunk)
+        yield chunk
 
 
 def _write_all(file: int, chunks: Iterator[bytes]) -> None:

@@ -175,6 +175,7 @@ class Init:
     def _call_files(self, client: socket.socket, request: wire.Message) -> Task:
         yield from self._ready_for_a_child()
         user = self._accounts.find(request["user"])
+        processes.renew_tag()  # or it would be killed with the last command
         with self._ranking.for_a_child():
             pid = self._limits.fork()
         if pid:
@@ -281,6 +282,8 @@ class Init:
 
     def _look_at_disk(self, after_a_command: bool) -> Task:
         while self._is_measuring:
+            if not self._disk.needs_measuring(after_a_command):
+                return
             yield 0.002
         if self._stopped_for or self._freezer.holders:
             return

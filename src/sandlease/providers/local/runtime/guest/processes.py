@@ -39,15 +39,11 @@ class Limits:
             self._complete_filter()
 
     def fork(self) -> int:
-        """Fork under the present tag and into the guest's limits. Init takes a new tag."""
-        pid = -1
+        """Fork under the present tag and into the guest's limits."""
         try:
             pid = linux.clone_into(*self._cgroup) if self._cgroup else os.fork()
         except BlockingIOError:
             raise wire.Refusal("LimitReached", limit_message()) from None
-        finally:
-            if pid:
-                renew_tag()
         if pid:
             return pid
         try:
