@@ -1,10 +1,9 @@
 #!/bin/bash
 # The machine of tests/support/systemd.py: Debian 13 with systemd, cgroup v2, AppArmor and sshd.
 # It holds nothing of the checkout, which the tests hand it on a disk of its own.
-# An argument, such as arm64, names another architecture. That needs qemu-user-static.
 set -euo pipefail
 
-architecture=${1:-$(dpkg --print-architecture)}
+architecture=$(dpkg --print-architecture)
 # Raise the number, here and in systemd.py, when the recipe changes.
 machine="${SANDLEASE_TEST_CACHE:-/var/tmp/sandlease-test-cache}/systemd-1-$architecture"
 [ -d "$machine" ] && exit 0
@@ -18,7 +17,7 @@ packages="systemd-sysv udev dbus-user-session libpam-systemd openssh-server open
 
 # shellcheck disable=SC2016  # mmdebstrap passes the new root as $1
 unshare --mount --propagation private mmdebstrap --variant=apt --format=directory \
-    --architectures="$architecture" --skip=check/qemu --include="$packages" \
+    --include="$packages" \
     --aptopt='Acquire::Check-Valid-Until "false"' --aptopt='Acquire::Check-Date "false"' \
     --dpkgopt='force-unsafe-io' \
     --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \

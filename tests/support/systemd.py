@@ -26,8 +26,8 @@ _COMMAND = f"#!{VENV}/bin/python\nfrom sandlease.cli import main\nmain()\n"
 class Machine:
     """What is put in `files` before the first boot is in /opt/tests, read-only."""
 
-    def __init__(self, folder, kind=None):
-        self._kind = kind or architecture()
+    def __init__(self, folder):
+        self._kind = architecture()
         self._base = CACHE / f"systemd-1-{self._kind.debian}"
         require(self._base.is_dir(), "needs the machine from .ci/install/systemd.sh")
         require_programs(self._kind.qemu, "mke2fs")
