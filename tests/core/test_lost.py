@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from sandlease import Drive, Sandbox, Snapshot
-from tests.local.kernel import has_ended, init_of
+from tests.local.kernel import cgroups_of, has_ended, init_of
 from tests.support.machine import (
     Program,
     is_dead,
@@ -165,6 +165,16 @@ def test_a_deleted_home_strands_nothing_and_its_live_owners_are_seen_out(home, v
         wait_until(lambda: vendor.inventory().keys() == {owned, "sl-foreign-1"}, "the deletes")
     wait_until(lambda: is_dead(warden), "the warden's leaving")
     assert (vendor.inventory().keys(), home.exists()) == ({"sl-foreign-1"}, False)
+
+
+def test_a_deleted_home_leaves_no_process_cgroup_or_port_of_local(home):
+    run(STORE.replace("persistent=True,", "persistent=True, network='public',"))
+    box, [warden] = Sandbox.get("dev"), wardens(home)
+    init, cgroups = init_of(box.id), cgroups_of(box.id)
+    delete(home)
+    wait_until(lambda: is_dead(warden), "the warden's leaving")
+    assert (has_ended(init), fetch(box.ports[0].host), home.exists()) == (True, None, False)
+    assert not any(cgroup.exists() for cgroup in cgroups)
 
 
 @pytest.mark.parametrize("closes_the_ledger", ["pass", "os.fork() or os._exit(0)"])

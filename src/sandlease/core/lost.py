@@ -78,7 +78,7 @@ async def find(core: Core) -> list[Lost]:
 
 def summary(lost: list[Lost]) -> str:
     kinds = [each.resource.kind for each in lost]
-    plurals = {"sandbox": "sandboxes", "snapshot": "snapshots", "drive": "drives"}
+    plurals: dict[Kind, str] = {"sandbox": "sandboxes", "snapshot": "snapshots", "drive": "drives"}
     counts = ((kinds.count(kind), kind, plural) for kind, plural in plurals.items())
     listed = ", ".join(f"{n} {kind if n == 1 else plural}" for n, kind, plural in counts if n)
     return f"the ledger has no record of {listed} that this home made"

@@ -146,7 +146,7 @@ async def _handle_death(
     elif not was_interrupted:
         await _handle_crash(core, bound, record, held, cause, boot)
     elif boot >= Boot.INTERRUPTED:
-        await _restart(core, bound, record, held, state and state.cause)
+        await _restart(core, bound, record, held, state.cause if state else None)
     else:
         await write(_stop, row.id, None)
 
