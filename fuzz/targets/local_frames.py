@@ -34,7 +34,7 @@ async def check(data):
     lines = [line for line in data.split(b"\n") if line]
     framed = b"".join(wire.HEADER.pack(line[:1], len(line) - 1) + line[1:] for line in lines)
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(f"{folder}/{layout.CONTROL}")
+        listener.bind(f"{folder}/{layout.OUR_CONTROL}")
         listener.listen()
         listener.setblocking(False)
         guest = files.LocalFiles(folder, None)
@@ -81,6 +81,7 @@ async def _answer(listener, pieces, call):
     try:
         return await call
     except (OSError, SandleaseError) as error:
+        assert connections, "the call never reached the frames"
         return repr(error)
     finally:
         loop.remove_reader(listener)

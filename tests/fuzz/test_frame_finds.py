@@ -16,7 +16,7 @@ def listing(*frames):
         writer.close()
 
     async def ask(folder):
-        async with await asyncio.start_unix_server(answer, f"{folder}/{layout.CONTROL}"):
+        async with await asyncio.start_unix_server(answer, f"{folder}/{layout.OUR_CONTROL}"):
             return await LocalFiles(folder, None).list("/folder")
 
     with tempfile.TemporaryDirectory() as folder:
