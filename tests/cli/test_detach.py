@@ -4,6 +4,7 @@ import pytest
 
 from sandlease import Sandbox
 from tests.cli.test_cli import sandlease
+from tests.support.images import busybox_archive
 from tests.support.machine import running, sleeper
 from tests.support.waiting import wait_until
 
@@ -33,3 +34,10 @@ def test_a_command_that_starts_is_left_running(box):
     sandlease("exec", "-d", box.id, "false")
     sandlease("exec", "-d", box.id, *(command := sleeper()))
     wait_until(lambda: running(command), "the command to run")
+
+
+def test_in_an_image_with_no_shell():
+    with Sandbox.ephemeral(image=busybox_archive()) as box:
+        box.files.remove("/bin/sh")
+        sandlease("exec", "-d", box.id, "no-such-program", code=127)
+        sandlease("exec", "-d", box.id, "sleep", "600")

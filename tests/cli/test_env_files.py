@@ -41,3 +41,8 @@ def test_an_unclear_line_is_refused_by_its_number(tmp_path, line):
     with pytest.raises(click.ClickException, match=r"line 4: .* whole value") as caught:
         read(tmp_path, f"FINE=1\n\n\n{line}\nALSO='fine'")
     assert "secret" not in caught.value.message
+
+
+def test_a_run_of_spaces_that_would_take_an_hour_is_refused(tmp_path):
+    with pytest.raises(click.ClickException, match="line 2: keep to 1,000 spaces"):
+        read(tmp_path, f"A=1\nB=x{' ' * 1_000_000}y")

@@ -7,6 +7,8 @@ from pathlib import Path
 import click
 
 _MAX_ENV_FILE = 1 << 20
+# python-dotenv's time grows with the square of such a run.
+_LONG_GAP = re.compile(r"\S[^\S\n]{1001}")
 _UNQUOTED_WITH_HASH = re.compile(r"[^=]*=(?!\s*['\"])[^#]*\s#[^\s#]")
 
 
@@ -22,6 +24,9 @@ def read_env_file(path: Path) -> list[str]:
         raise click.ClickException(f"{path} isn't UTF-8: save it as UTF-8") from None
     if len(text) > _MAX_ENV_FILE:
         raise click.ClickException(f"{path} is over the 1 MiB that an env file may have")
+    if gap := _LONG_GAP.search(text):
+        line = text.count("\n", 0, gap.start()) + 1
+        raise click.ClickException(f"{path}, line {line}: keep to 1,000 spaces in a row")
     assignments = []
     for name, value, (source, line), is_broken in parse_stream(io.StringIO(text)):
         line += source.count("\n", 0, len(source) - len(source.lstrip()))
