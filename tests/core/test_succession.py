@@ -1,6 +1,7 @@
 """A warden belongs to its code. These run a copy of the package, and change that."""
 
 import shutil
+import socket
 import time
 
 import pytest
@@ -46,9 +47,14 @@ def test_it_hands_over_with_nobody_calling_and_an_owner_of_the_old_code_goes_on(
         port = int(owner.line())
         [old] = wardens(home)
         add_to(package / "warden/loop.py", "open(os.environ['SANDLEASE_HOME'] + '/new', 'w')")
+
+        def knock():
+            socket.create_connection(("127.0.0.1", port), 30).close()
+
+        wait_until(lambda: knock() or is_dead(old), "the old warden's end")
+        assert fetch(port) == b"hello"
         new = successor_of(home, old)
         assert (home / "new").exists()
-        assert wait_until(lambda: fetch(port), "the port's answer") == b"hello"
         for _ in range(3):
             assert claims(owner)
             with Program("Sandbox.create().destroy()", PYTHONPATH=str(package.parent)) as newcomer:

@@ -60,9 +60,10 @@ class Warden:
         self._succession = succession.Succession(core, self._chain, self._orders, loaded)
         os.chdir("/")  # or we would keep the owner's folder from being unmounted
         self._homeless = Homeless(core, self._chain, self._orders.lock)
+        inherited = self._orders.predecessor.ports if self._orders.predecessor else {}
+        self._publisher = Publisher(core, self._chain.usable, inherited)
         await self._take_office()
         self._began_at = time.time()
-        self._publisher = Publisher(core, self._chain.usable)
         self._clients = Clients(self._chain, self._publisher, self.nudge)
         while True:
             async with anyio.create_task_group() as tasks:
@@ -106,7 +107,7 @@ class Warden:
     async def _check_code(self, unless_within: float = 0) -> None:
         if time.monotonic() - self._checked_at >= unless_within:
             self._checked_at = time.monotonic()
-            await self._succession.hand_over_if_outdated(self._listener.fileno())
+            await self._succession.hand_over_if_outdated(self._listener.fileno(), self._publisher)
 
     async def ensure(self) -> None:
         pass

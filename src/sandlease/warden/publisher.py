@@ -1,5 +1,7 @@
 """Serves the ports that sandboxes publish, which must outlive the process that asked for them."""
 
+import itertools
+import os
 from collections.abc import Sequence
 
 import anyio
@@ -17,11 +19,19 @@ from sandlease.model.spec import Port
 
 
 class Publisher:
-    def __init__(self, core: Core, providers: list[Bound]) -> None:
+    def __init__(self, core: Core, providers: list[Bound], inherited: dict[str, list[int]]) -> None:
+        self._inherited = inherited
+        for descriptor in itertools.chain(*inherited.values()):
+            os.set_inheritable(descriptor, False)
         self._core = core
         self._providers = providers
         self._listeners: dict[str, list[Listener]] = {}
         self._turn = anyio.Lock()
+
+    def descriptors(self) -> dict[str, list[int]]:
+        """What a successor inherits."""
+        listeners = itertools.chain(*self._listeners.values())
+        return {_address(listener.port): listener.descriptors for listener in listeners}
 
     async def publish(self, sandbox_id: str) -> None:
         """Bind a new sandbox's ports, and record which they turned out to be."""
@@ -55,6 +65,9 @@ class Publisher:
                         await self._open(resource, lease.ports)
                     except SandleaseError:
                         some_are_elsewhere = True
+            while self._inherited:  # their sandboxes have ended since
+                for descriptor in self._inherited.popitem()[1]:
+                    os.close(descriptor)
         return some_are_elsewhere
 
     async def _open(self, resource: Resource, ports: Sequence[Port]) -> None:
@@ -63,7 +76,8 @@ class Publisher:
             traffic = Traffic(self._core, bound, resource.parent, bound.ref(resource))
             try:
                 for listener in map(Listener, ports):
-                    await listener.open(self._core, traffic.dial)
+                    inherited = self._inherited.pop(_address(listener.port), [])
+                    await listener.open(self._core, traffic.dial, inherited)
                     opened.append(listener)
             except SandleaseError:
                 await self._close(resource.parent)
@@ -72,3 +86,7 @@ class Publisher:
     async def _close(self, sandbox_id: str) -> None:
         for listener in self._listeners.pop(sandbox_id):
             await listener.aclose()
+
+
+def _address(port: Port) -> str:
+    return f"{port.bind}:{port.host}"

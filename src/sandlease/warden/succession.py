@@ -23,6 +23,7 @@ from sandlease.core.guarding import launch
 from sandlease.core.guarding.launch import Orders, Predecessor
 from sandlease.host.processes import ProcessId, identify, is_alive, pid_of, wait_for_exit
 from sandlease.warden import code
+from sandlease.warden.publisher import Publisher
 
 HANDS_OVER = "hands over"
 """Follows the pid in the lock file of a warden that does so by itself."""
@@ -54,7 +55,7 @@ class Succession:
             await _end(predecessor.process)
             os.dup2(2, 1)  # it was a pipe, whose end would have told it that we had failed
 
-    async def hand_over_if_outdated(self, listener: int) -> None:
+    async def hand_over_if_outdated(self, listener: int, publisher: Publisher) -> None:
         """If a successor starts, this process is ended meanwhile. Otherwise it guards on."""
         async with self._turn:
             with contextlib.suppress(OSError):  # out of descriptors, or its Python has gone too
@@ -62,20 +63,19 @@ class Succession:
                 lately = on_disk == self._tried and time.monotonic() < self._tried_at + _TRY_AGAIN
                 if on_disk != self._loaded and not lately and self._core.ledger.is_in_place():
                     self._tried, self._tried_at = on_disk, time.monotonic()
-                    await self._hand_over(listener)
+                    await self._hand_over(listener, publisher.descriptors())
 
     def _stamp(self) -> tuple[int, int]:
         return code.stamp([code.PACKAGE]), code.stamp(self._plugins)
 
-    async def _hand_over(self, listener: int) -> None:
+    async def _hand_over(self, listener: int, ports: dict[str, list[int]]) -> None:
         log.info("the code has changed: starting a successor")
-        me = Predecessor(self._core.me, self._scopes)
+        me = Predecessor(self._core.me, self._scopes, ports)
         orders = structs.replace(self._orders, listener=listener, predecessor=me)
-        folder = self._folder if await anyio.Path(self._folder).is_dir() else "/"
         ended, alive = os.pipe()
         try:
             try:
-                await to_thread.run_sync(launch.spawn, self._core.home, orders, folder, alive)
+                self._spawn(orders, alive)
             finally:
                 os.close(alive)
             with anyio.move_on_after(_PATIENCE, shield=True):
@@ -84,6 +84,11 @@ class Succession:
             anyio.notify_closing(ended)
             os.close(ended)
         log.error("the new code didn't start, so this warden stays")
+
+    def _spawn(self, orders: Orders, stdout: int) -> None:
+        """Not in a thread, since a port that closed meanwhile would leave a stale descriptor."""
+        folder = self._folder if os.path.isdir(self._folder) else "/"
+        launch.spawn(self._core.home, orders, folder, stdout)
 
 
 async def end_those_that_cant_hand_over(home: Path) -> list[dict[str, str]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import socket
 import subprocess
@@ -25,6 +26,8 @@ class Predecessor(Struct):
 
     process: ProcessId
     scopes: list[str]
+    ports: dict[str, list[int]]
+    """The descriptors that listen for each published port, so that no client is refused."""
 
 
 class Orders(Struct):
@@ -107,6 +110,7 @@ def spawn(
     search_path = os.pathsep.join(str(entry) or "." for entry in sys.path)
     # Its threads come and go, and glibc would keep each one's freed memory in an arena of its own.
     ours = {"SANDLEASE_HOME": str(home), "PYTHONPATH": search_path, "MALLOC_ARENA_MAX": "1"}
+    ports = orders.predecessor.ports.values() if orders.predecessor else ()
     with warden_file(home, orders.profile, "log").open("ab") as log:
         # Its first act is to fork and let this child exit.
         child = subprocess.Popen(
@@ -116,7 +120,7 @@ def spawn(
             cwd=folder,
             stdout=stdout,
             stderr=log,
-            pass_fds=(orders.lock, orders.listener),
+            pass_fds=(orders.lock, orders.listener, *itertools.chain(*ports)),
             start_new_session=True,
         )
     assert child.stdin

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 import anyio
 from anyio.abc import ByteStream, SocketAttribute, SocketListener, SocketStream, TaskGroup
@@ -34,17 +34,39 @@ class Listener:
 
     def __init__(self, port: Port) -> None:
         self.port = port
+        self.descriptors: list[int] = []
         self._scope = anyio.CancelScope()
         self._closed = anyio.Event()
         self._dials = anyio.Semaphore(_DIALS_AT_ONCE)
         self._pid = os.getpid()
 
-    async def open(self, core: Core, dial: Dial) -> None:
+    async def open(self, core: Core, dial: Dial, inherited: Sequence[int] = ()) -> None:
+        """`inherited` are descriptors that already listen on the port, and become ours."""
+        sockets = [
+            await SocketListener.from_socket(each) for each in inherited
+        ] or await self._bind()
+        self.descriptors = [each.extra(SocketAttribute.raw_socket).fileno() for each in sockets]
+        host = sockets[0].extra(SocketAttribute.local_port)
+        self.port = Port(self.port.guest, host, self.port.bind)
+
+        async def serve() -> None:
+            try:
+                with self._scope:
+                    async with anyio.create_task_group() as tasks:
+                        for each in sockets:
+                            tasks.start_soon(self._accept, each, dial, tasks)
+            finally:
+                self.descriptors = []
+                for each in sockets:
+                    await each.aclose()
+                self._closed.set()
+
+        core.in_background(serve())
+
+    async def _bind(self) -> list[SocketListener]:
         wanted = self.port
         try:
-            sockets = await anyio.create_tcp_listener(
-                local_host=wanted.bind, local_port=wanted.host
-            )
+            bound = await anyio.create_tcp_listener(local_host=wanted.bind, local_port=wanted.host)
         except OSError as error:
             if descriptors.ran_out(error):
                 raise descriptors.refusal() from error
@@ -53,20 +75,7 @@ class Listener:
                 f"can't listen on {wanted.bind}:{wanted.host} ({error.strerror}): "
                 "choose another port, or leave it out for a free one"
             ) from error
-        self.port = Port(wanted.guest, sockets.extra(SocketAttribute.local_port), wanted.bind)
-
-        async def serve() -> None:
-            try:
-                with self._scope:
-                    async with anyio.create_task_group() as tasks:
-                        for each in sockets.listeners:
-                            assert isinstance(each, SocketListener)
-                            tasks.start_soon(self._accept, each, dial, tasks)
-            finally:
-                await sockets.aclose()
-                self._closed.set()
-
-        core.in_background(serve())
+        return [each for each in bound.listeners if isinstance(each, SocketListener)]
 
     async def _accept(self, listener: SocketListener, dial: Dial, tasks: TaskGroup) -> None:
         while True:
