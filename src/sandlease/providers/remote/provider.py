@@ -149,7 +149,7 @@ class RemoteProvider(Provider):
             phase, cause = "dead", errors[-1]  # a reboot leaves no entry
         return State(
             phase,
-            cause=cause and fault_of(cause),
+            cause=fault_of(cause) if cause else None,
             faults=tuple(fault_of(error) for error in errors if error is not cause),
             instance=sandbox.instance,
         )

@@ -53,7 +53,7 @@ async def allowances(tenant: Tenant) -> dict[str, Allowance]:
 async def room_for(tenant: Tenant, wanted: Share, holder: str) -> AsyncIterator[None]:
     """Reserve part of the quota for a request or a pool, until the ledger has it."""
     reserved = tenant.fleet.reserved[tenant.token.name]
-    ahead = reserved | {holder: {}}
+    ahead: dict[str, Share] = reserved | {holder: {}}
     reserved[holder] = wanted
     try:
         used = await _used(tenant, ahead)

@@ -1,0 +1,38 @@
+"""A server in front of dockerd."""
+
+import io
+
+import pytest
+
+from sandlease import Sandbox
+from tests.support.machine import Program, running, sleeper
+from tests.support.server import Server
+from tests.support.waiting import wait_until
+
+
+class Failing(io.BytesIO):
+    def read1(self, size):
+        if self.tell() > 16 << 20:
+            raise OSError("the source failed")
+        return super().read1(size)
+
+
+def test_the_servers_defaults_and_guarantees_hold_on_an_engine(dockerd, tmp_path):
+    with (
+        Server(tmp_path, "--provider", "docker", env=dockerd.environment()) as server,
+        Sandbox.ephemeral(provider=server.provider(), setup="echo kept >file") as box,
+    ):
+        (record,) = server.records()
+        (container,) = dockerd.cli("ps", "-qf", f"name={record['id'].removeprefix('sb-')}").split()
+        limits = dockerd.details(container)["HostConfig"]
+        assert (limits["Memory"], limits["CpuQuota"]) == (2 << 30, 2 * limits["CpuPeriod"])
+
+        with pytest.raises(OSError, match="the source failed"):
+            box.files.write("file", Failing(bytes(32 << 20)))
+        job = sleeper()
+        with Program(f"Sandbox.connect({box.id!r}).run({job}, timeout=10)", **server.variables):
+            wait_until(lambda: running(job), "the command's start")
+        wait_until(lambda: not running(job), "its timeout, with the client dead")
+
+        with box.fork()[0] as fork:
+            assert fork.run("head -c 9 file").stdout == "kept\n"
