@@ -29,7 +29,8 @@ class PodExec(Exec):
     ) -> None:
         self._channels = channels
         self._farewell = farewell.encode()
-        self._stderr_tail = b""
+        self._tails = {_STDOUT: b"", _STDERR: b""}
+        """The last bytes of each output that has yet to bring its farewell."""
         self._explain = explain
         self._early: collections.deque[Output] = collections.deque()
         self._exit: Exit | None = None
@@ -71,21 +72,26 @@ class PodExec(Exec):
                     lost = ProviderUnavailable("the connection to the pod broke under the command")
                     raise await self._explain(lost)
                 case channel, data if channel == _STDOUT:
-                    return Output("stdout", data)
+                    return Output("stdout", await self._heed_farewell(channel, data))
                 case channel, data if channel == _STDERR:
-                    return Output("stderr", await self._heed_farewell(data))
+                    return Output("stderr", await self._heed_farewell(channel, data))
                 case channel, data if channel == _STATUS:
                     self._exit = await self._read_status(data)
         return self._exit
 
-    async def _heed_farewell(self, data: bytes) -> bytes:
+    async def _heed_farewell(self, channel: int, data: bytes) -> bytes:
         """Let the launcher go. Usually the command's end was seen first, and we have hung up."""
-        recent = self._stderr_tail + data
-        self._stderr_tail = recent[-len(self._farewell) :]
-        if self._farewell in recent:
+        if channel not in self._tails:
+            return data
+        recent = self._tails[channel] + data
+        self._tails[channel] = recent[-len(self._farewell) :]
+        if self._farewell not in recent:
+            return data
+        del self._tails[channel]
+        if not self._tails:
             with contextlib.suppress(BrokenPipeError):
                 await self.close_stdin()
-        return data.removesuffix(self._farewell)
+        return data.replace(self._farewell, b"")
 
     async def _read_status(self, data: bytes) -> Exit:
         try:

@@ -146,17 +146,19 @@ def init(spec: Spec) -> list[str]:
 def launcher(command: Command, farewell: str) -> list[str]:
     """The argv that greets, reads `variables(command)` from stdin and runs the command.
 
-    After a command with input, it prints `farewell` on stderr and waits for stdin to be closed.
+    After a command, it prints `farewell` on both outputs and waits for stdin to be closed.
     """
     script = _GREET + (_READ_VARIABLES if command.env else "")
     if terminal := command.terminal:
         size = f"rows {terminal.rows:d} cols {terminal.columns:d}"
         script = f'{_RAW_TERMINAL}{script}terminal "$SANDLEASE_MODES"; terminal {size}\n'
         script += 'exec "$@"'
-    elif command.stdin:
-        # An exec that ends with input unread has its connection reset, and loses its last output.
+    elif command.stdin or command.env:  # which leaves out only our own short scripts
+        # Input or a ping that reaches an exec that has ended resets its connection. That drops the
+        # output that is still on its way, and the API server then reports a success.
         drain = f"{HELPER_ENVIRONMENT}; cat >/dev/null"
-        script += f'"$@"; code=$?; printf {farewell} >&2; {drain}; exit $code'
+        script += '"$@"' if command.stdin else '"$@" </dev/null'
+        script += f"; code=$?; printf {farewell}; printf {farewell} >&2; {drain}; exit $code"
     else:
         script += 'exec "$@" </dev/null'
     argv = [SH, "-c", script, "sh", *command.argv]
