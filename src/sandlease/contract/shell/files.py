@@ -13,7 +13,7 @@ import signal
 import stat
 from collections.abc import AsyncGenerator, AsyncIterable
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Any, Literal
 
 import anyio
 
@@ -240,7 +240,8 @@ class ShellFiles(Files):
             # A task group would wrap the caller's own exception in a group.
             ending = asyncio.create_task(_follow(process, wants_receipt))
             try:
-                await asyncio.wait([wants_receipt, ending], return_when=asyncio.FIRST_COMPLETED)
+                either: list[asyncio.Future[Any]] = [wants_receipt, ending]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 if not ending.done():
                     await _send(process, chunks, token if wants_receipt.result() else None)
                 await asyncio.wait([ending])
