@@ -191,3 +191,13 @@ async def test_an_anonymous_look_at_a_name_uses_no_login(registry, public, priva
     async with aclosing(Repository(parse_reference(private), anonymous=True)) as repository:
         with pytest.raises(ImageRefused, match="denied access"):
             await repository.digest()
+
+
+def test_a_layer_that_the_mirror_fails_to_serve_comes_from_the_registry(store, tmp_path):
+    with (
+        serving(lambda start: (404, {}, b"")) as mirror,
+        serving(lambda start: (200, {}, BIG)) as address,
+    ):
+        table = f'[[registry]]\nlocation = "{address}"\nmirror = [{{location = "{mirror}"}}]'
+        (tmp_path / "registries.conf").write_text(table)
+        assert store.tree(f"{address}/app") == {"big": CONTENT}

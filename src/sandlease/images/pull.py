@@ -1,6 +1,9 @@
 """Pulls one image from a registry into staging."""
 
 import contextlib
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TypeVar
 
 import anyio
 from anyio import to_thread
@@ -17,40 +20,68 @@ from sandlease.images.staging import Staging
 
 _PARALLEL_DOWNLOADS = 4
 
+_Answer = TypeVar("_Answer")
+
 
 async def pull(staging: Staging, reference: Reference) -> StoredImage:
-    """The first location that has the image's manifest and config serves its layers too."""
-    *mirrors, last = await to_thread.run_sync(locations_of, reference)
+    locations = await to_thread.run_sync(locations_of, reference)
     async with contextlib.AsyncExitStack() as opened:
+        sources = _Sources(opened, locations)
         with progress.step(f"Pulling {reference.familiar}"):
-            repository, raw_config, layers = await _first_to_serve(opened, mirrors, last)
+            raw_config, layers = await sources.image()
             config = manifests.decode_config(raw_config, len(layers))
             by_diff_id = dict(zip(config.diff_ids, layers, strict=True))
-            await _fetch_layers(repository, staging, by_diff_id)
+            await _fetch_layers(sources, staging, by_diff_id)
             return await to_thread.run_sync(staging.add_image, raw_config, config)
 
 
-async def _first_to_serve(
-    opened: contextlib.AsyncExitStack, mirrors: list[Location], last: Location
-) -> tuple[Repository, bytes, list[Descriptor]]:
-    async def ask(location: Location) -> tuple[Repository, bytes, list[Descriptor]]:
-        repository = await to_thread.run_sync(Repository, location.reference, location.insecure)
-        opened.push_async_callback(repository.aclose)
-        config, layers = await _native_manifest(repository, location.reference)
-        return repository, await repository.config(config), layers
+class _Sources:
+    """An image's mirrors, and last its registry. Each is asked for what those before it lack."""
 
-    failures = []
-    for mirror in mirrors:
+    def __init__(self, opened: contextlib.AsyncExitStack, locations: list[Location]) -> None:
+        self._opened = opened
+        self._locations = locations
+        self._repositories: dict[Location, Repository] = {}
+
+    async def image(self) -> tuple[bytes, list[Descriptor]]:
+        """Its config and layers. A mirror that doesn't have them isn't asked again."""
+
+        async def ask(location: Location) -> tuple[Location, bytes, list[Descriptor]]:
+            repository = await self._open(location)
+            config, layers = await _native_manifest(repository, location.reference)
+            return location, await repository.config(config), layers
+
+        location, raw_config, layers = await self._first_to_serve(ask)
+        del self._locations[: self._locations.index(location)]
+        return raw_config, layers
+
+    async def download(self, layer: Descriptor, path: Path, report: Callable[[int], None]) -> None:
+        async def ask(location: Location) -> None:
+            await (await self._open(location)).download(layer, path, report)
+
+        await self._first_to_serve(ask)
+
+    async def _open(self, location: Location) -> Repository:
+        if location not in self._repositories:
+            repository = await to_thread.run_sync(Repository, location.reference, location.insecure)
+            self._opened.push_async_callback(repository.aclose)
+            self._repositories[location] = repository
+        return self._repositories[location]
+
+    async def _first_to_serve(self, ask: Callable[[Location], Awaitable[_Answer]]) -> _Answer:
+        *mirrors, last = self._locations
+        failures = []
+        for mirror in mirrors:
+            try:
+                return await ask(mirror)
+            except SandleaseError as error:
+                failures.append(str(error))
         try:
-            return await ask(mirror)
+            return await ask(last)
         except SandleaseError as error:
-            failures.append(str(error))
-    try:
-        return await ask(last)
-    except SandleaseError as error:
-        if not failures:
-            raise
-        raise type(error)(f"{error}. Its mirrors failed too: {'; '.join(failures)}") from None
+            if not failures:
+                raise
+            raise type(error)(f"{error}. Its mirrors failed too: {'; '.join(failures)}") from None
 
 
 async def _native_manifest(
@@ -65,9 +96,7 @@ async def _native_manifest(
     raise ImageRefused(f"its indexes nest deeper than the limit of {MAX_INDEX_DEPTH}")
 
 
-async def _fetch_layers(
-    repository: Repository, staging: Staging, layers: dict[str, Descriptor]
-) -> None:
+async def _fetch_layers(sources: _Sources, staging: Staging, layers: dict[str, Descriptor]) -> None:
     packed = sum(layer.size for layer in layers.values())
     if packed > MAX_BYTES:
         raise ImageRefused(f"it is larger than the limit of {MAX_BYTES >> 30} GiB")
@@ -80,7 +109,7 @@ async def _fetch_layers(
         path = staging.work / hex_of(diff_id)
         async with connections:
             with progress.step(f"  {hex_of(layer.digest):.12}", layer.size) as step:
-                await repository.download(layer, path, step.advance_to)
+                await sources.download(layer, path, step.advance_to)
         await to_thread.run_sync(staging.add_layer, path, diff_id, budget)
 
     try:
