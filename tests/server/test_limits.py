@@ -111,3 +111,11 @@ def test_a_quota_is_given_on_the_command_line_and_remote_passes_disk_on(server):
         before = used(api)["disk"]
         with Sandbox.ephemeral(provider=server.provider(), disk="64MiB"):
             assert used(api)["disk"] - before == 64 * MIB
+
+
+def test_snapshots_take_no_sandboxes_away_from_a_token_with_the_default_quota(connect):
+    api = connect(max_sandboxes=2)
+    create(api, name="a", setup="head -c 5000000 /dev/urandom >file")
+    point = ok(api.post("/v1/sandboxes/a/fork-points", json={}))
+    create(api, name="b", snapshot=point["name"])
+    ok(api.post("/v1/sandboxes/b/snapshots", json={"name": "one"}))

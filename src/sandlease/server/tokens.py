@@ -31,7 +31,7 @@ class Token(Struct, frozen=True, kw_only=True):
     """It may also see and destroy the others' sandboxes and pools."""
     max_sandboxes: int = DEFAULT_MAX_SANDBOXES
     max_cpus: float | None = None
-    """These three bound the sum of its limits. None is `max_sandboxes` of the default size."""
+    """These three bound the sum of its limits. None follows from `max_sandboxes`."""
     max_memory: int | None = None
     max_disk: int | None = None
     created_at: datetime

@@ -79,7 +79,9 @@ async def require_room(tenant: Tenant, kind: Literal["pool", "snapshot", "drive"
 def _quota(tenant: Tenant) -> Share:
     token = tenant.token
     given = {kind: most for kind in LIMITS if (most := getattr(token, f"max_{kind}"))}
-    return share_of(tenant.fleet.policy, {}, token.max_sandboxes) | given
+    usual = share_of(tenant.fleet.policy, {}, token.max_sandboxes)
+    # As much disk again for snapshots, or a single one would cost the token a sandbox.
+    return usual | {"disk": 2 * usual["disk"]} | given
 
 
 async def _used(tenant: Tenant, reserved: Mapping[str, Share]) -> Share:
