@@ -94,11 +94,6 @@ class TestConformance(ProviderConformance):
         assert asked["disk_mib"] == asked["disk_max_mib"] == 5120
         return None
 
-    def test_a_sandboxs_user_owns_its_workdir_and_its_uploads(self, request, options, tmp_path):
-        """The stand-in's guests come with a /workspace, which therefore stays root's."""
-        made = {} if is_live(request, "daytona") else {"workdir": "/made/for/it"}
-        super().test_a_sandboxs_user_owns_its_workdir_and_its_uploads({**options, **made}, tmp_path)
-
     def test_a_drive_outlives_its_sandboxes(self, provider, options):
         """A disk volume has no read-only mount, so that is refused."""
         name = f"drive-{secrets.token_hex(4)}"

@@ -190,11 +190,6 @@ class TestConformance(ProviderConformance):
         with Sandbox.ephemeral(**options, memory="64MiB") as box:
             assert box.run("head -c 256M /dev/zero | tail -n 1 >/dev/null").exit_code == 137
 
-    def test_a_sandboxs_user_owns_its_workdir_and_its_uploads(self, request, options, tmp_path):
-        """The stand-in's guests come with a /workspace, which therefore stays root's."""
-        made = {} if is_live(request, "e2b") else {"workdir": "/made/for/it"}
-        super().test_a_sandboxs_user_owns_its_workdir_and_its_uploads({**options, **made}, tmp_path)
-
     def test_a_drive_outlives_its_sandboxes(self, provider, options):
         """E2B has no read-only mount, so that is refused."""
         name = f"drive-{secrets.token_hex(4)}"
