@@ -69,6 +69,7 @@ class Machine:
             "-accel", "tcg,thread=single", "-smp", "1", "-m", "2G", "-nic", "none", "-no-reboot",
             "-kernel", self._base / "kernel", "-initrd", self._base / "initrd", "-append",
             f"root=/dev/vda rw console={self._kind.console} quiet mitigations=off panic=-1 "
+            "norandmaps transparent_hugepage=never "  # both make emulation quicker
             "no_timer_check systemd.default_device_timeout_sec=500",
             "-serial", f"file:{self._folder}/console",
             # A write that the guest has made is in our page cache, which outlives QEMU.
