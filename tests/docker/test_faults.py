@@ -79,7 +79,9 @@ async def test_a_command_out_of_memory_and_a_later_kill_are_told_apart(dockerd, 
     assert history(box) == [("OUT_OF_MEMORY", False), ("VM_EXITED", True)]
 
 
-async def test_a_sandbox_out_of_memory_is_gone_with_that_cause(dockerd, create):
+async def test_a_sandbox_out_of_memory_is_gone_with_that_cause(dockerd, create, monkeypatch):
+    # At the usual score, the highest, init couldn't be put ahead of the others.
+    monkeypatch.setattr("sandlease.providers.docker.blueprint._FIRST_TO_BE_KILLED", 0)
     make_init_the_victim = "echo 1000 >/proc/1/oom_score_adj"
     box, _ = await create(dockerd, memory="32MiB", setup=make_init_the_victim)
     with pytest.raises(SandboxGone) as failure:

@@ -15,6 +15,7 @@ STOPPED_EXIT_CODE = 143
 GVISOR_KEEPS_FILES = "gVisor keeps a sandbox's files where the engine can't save them"
 
 _DEFAULT_PIDS = 4096
+_FIRST_TO_BE_KILLED = 1000
 _CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID"]
 
 # The image's shell is the init: as pid 1 no guest can kill it, and it reaps orphans while it waits
@@ -76,7 +77,7 @@ def configure(request: Request, image: Json, info: Json) -> Json:
         "CapDrop": ["ALL"],
         "CapAdd": _CAPABILITIES,
         "SecurityOpt": [] if is_snap(info) else ["no-new-privileges"],
-        "OomScoreAdj": 1000,
+        "OomScoreAdj": _FIRST_TO_BE_KILLED,
         "Init": False,
         "LogConfig": {"Type": "none"},
         "Tmpfs": {RUN_FOLDER: "mode=755,size=16m"},
