@@ -1,8 +1,10 @@
 """What is left when a state home is deleted, or its ledger is emptied or moved away."""
 
+import contextlib
 import json
 import os
 import shutil
+import sqlite3
 import subprocess
 
 import pytest
@@ -175,6 +177,32 @@ def test_a_deleted_home_leaves_no_process_cgroup_or_port_of_local(home):
     wait_until(lambda: is_dead(warden), "the warden's leaving")
     assert (has_ended(init), fetch(box.ports[0].host), home.exists()) == (True, None, False)
     assert not any(cgroup.exists() for cgroup in cgroups)
+
+
+def test_a_home_that_is_slowly_restored_in_place_loses_nothing(home, tmp_path):
+    run(STORE)
+    [warden], backup = wardens(home), tmp_path / "backup"
+    subprocess.run(["cp", "-a", home, backup], check=True)
+    delete(home)
+    home.mkdir()
+    subprocess.run(["cp", "-a", backup / "local", home], check=True)
+    wait_until(lambda: is_dead(warden), "the warden's leaving")
+    subprocess.run(["cp", "-a", *backup.glob("ledger.db*"), backup / "backups", home], check=True)
+    assert Sandbox.connect("dev").run("cat note /data/note").stdout == "saved\nshared\n"
+
+
+def test_a_ledger_that_comes_back_with_another_log_gets_another_warden(home, vendor):
+    run("Sandbox.create(name='dev', persistent=True)")
+    [warden], ledger = wardens(home), home / "ledger.db"
+    with contextlib.closing(sqlite3.connect(ledger)) as db:
+        wait_until(lambda: not db.execute("PRAGMA wal_checkpoint(FULL)").fetchone()[0], "a sync")
+    ledger.rename(home / "aside.db")
+    sandlease("ls")
+    subprocess.run(f"rm -f {ledger}-*; mv {home}/aside.db {ledger}", shell=True, check=True)
+    run("Sandbox.create(name='brief', persistent=True, ttl=2)")
+    wait_until(lambda: is_dead(warden), "the warden's leaving")
+    wait_until(lambda: len(vendor.inventory()) == 1, "the deadline")
+    assert (Sandbox.get("brief").end_reason, Sandbox.get("dev").status) == ("expired", "running")
 
 
 @pytest.mark.parametrize("closes_the_ledger", ["pass", "os.fork() or os._exit(0)"])

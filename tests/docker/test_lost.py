@@ -2,9 +2,10 @@
 
 import json
 import shutil
+import subprocess
 
 from sandlease import Drive, Sandbox, Snapshot
-from tests.support.machine import kill_wardens, sandlease
+from tests.support.machine import is_dead, kill_wardens, sandlease, wardens
 from tests.support.waiting import wait_until
 
 
@@ -24,12 +25,26 @@ def marked_by(dockerd, home):
     return lambda: [len(dockerd.cli(*listing, *mark).split()) for listing in listings]
 
 
-def test_a_deleted_home_leaves_no_container_image_or_volume(dockerd, on_docker, home):
+def test_a_deleted_home_leaves_no_container_and_a_copy_of_it_still_has_its_storage(
+    dockerd, on_docker, home, tmp_path
+):
     store(on_docker)
-    counts = marked_by(dockerd, home)
+    counts, guards = marked_by(dockerd, home), wardens(home)
     assert counts() == [1, 1, 1]
+    subprocess.run(["cp", "-a", home, tmp_path / "copy"], check=True)
     wait_until(lambda: shutil.rmtree(home, ignore_errors=True) or not home.exists(), "its removal")
-    wait_until(lambda: counts() == [0, 0, 0], "the deletes", timeout=120)
+    wait_until(lambda: all(map(is_dead, guards)), "the warden's leaving", timeout=120)
+    assert counts() == [0, 1, 1]
+
+    (tmp_path / "copy").rename(home)
+    with Sandbox.ephemeral(
+        provider=on_docker["provider"], snapshot="base", drives=["data:/d"]
+    ) as box:
+        assert box.run("cat /note /d/note").stdout == "saved\nshared\n"
+    Sandbox.delete("dev")
+    Snapshot.delete("base")
+    Drive.get("data").delete()
+    assert counts() == [0, 0, 0]
 
 
 def test_all_that_a_lost_ledger_held_is_recovered(dockerd, on_docker, home):

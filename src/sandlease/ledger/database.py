@@ -47,6 +47,8 @@ class Ledger:
         self.home = home
         self.path = home / "ledger.db"
         self.inode = 0
+        self._log = Path(f"{self.path}-wal")
+        self._log_inode = 0
         self._db: Db | None = None
         before_fork(self._close)
         self._transact("BEGIN", lambda db: None)
@@ -61,7 +63,15 @@ class Ledger:
             file = os.stat(self.path)
         except OSError:
             return False
-        return file.st_ino == self.inode and file.st_size > 0
+        return file.st_ino == self.inode and file.st_size > 0 and not self.has_stale_log()
+
+    def has_stale_log(self) -> bool:
+        """It was moved away and back, and others now write it through a log that we don't see."""
+        try:
+            file, log = os.stat(self.path), os.stat(self._log)
+        except OSError:
+            return False
+        return file.st_ino == self.inode and self._log_inode not in (0, log.st_ino)
 
     async def read(
         self, query: Callable[Concatenate[Db, P], T], *args: P.args, **kwargs: P.kwargs
@@ -117,12 +127,14 @@ class Ledger:
         # Never the database itself: closing any descriptor of it would drop SQLite's locks. A
         # checkpoint syncs it before the log is emptied or removed.
         with contextlib.suppress(FileNotFoundError):
-            flush(Path(f"{self.path}-wal"), self.home)
+            flush(self._log, self.home)
 
     async def scrub(self) -> None:
         """Empty the write-ahead log, which still holds the values that deletions erased."""
 
         def checkpoint(db: Db) -> None:
+            if not self.is_in_place():  # it would write our pages over somebody else's
+                return
             db.execute("PRAGMA busy_timeout = 50")
             db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
             db.execute(f"PRAGMA busy_timeout = {_LOCK_TIMEOUT * 1000:.0f}")
@@ -154,6 +166,7 @@ class Ledger:
     def _close(self) -> None:
         # SQLite's locks belong to a process, so a connection that crosses a fork loses commits.
         if self._db:
+            self._log_inode = 0  # the last to close it removes the log
             self._db.close()
             self._db = None
 
@@ -178,6 +191,7 @@ class Ledger:
                 db.execute("BEGIN IMMEDIATE")
                 self._migrate(db)
                 self.id = identify(db, self.path)
+            self._log_inode = self._log.stat().st_ino
         except BaseException:
             db.close()
             raise

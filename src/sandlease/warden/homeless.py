@@ -1,7 +1,9 @@
 """What a warden does once its ledger, which it still has open, is no longer in place.
 
 It always sees live owners out. If only the ledger has gone, or the home was moved, the rest can be
-recovered and is left alone. If the home was deleted, nobody could find the rest again, so it goes.
+recovered and is left alone. If the home was deleted, nobody could end its sandboxes, so they go.
+Named snapshots and drives never do: a move to another disk and a restore look the same from here,
+and a copy of the home still has their records.
 """
 
 import math
@@ -13,9 +15,10 @@ from sandlease.core.context import Core, log
 from sandlease.core.guarding import decisions
 from sandlease.core.guarding.survey import Survey, take_survey
 from sandlease.ledger import sandboxes, storage
-from sandlease.ledger.rows import RESOURCES
+from sandlease.ledger.rows import RESOURCES, STORAGE
 from sandlease.ledger.table import Db
 
+_TIME_TO_COME_BACK = 10.0
 _TIME_TO_DELETE_A_HOME = 120.0
 _TRY_FOR = 3600.0
 
@@ -34,7 +37,13 @@ class Homeless:
             return
         self._since = min(self._since, time.monotonic())
         if self._home_is_deleted():
-            await self._ledger.write(self._end_unowned)
+            # What is in the home again is being restored, and a delete would find it by its path.
+            restored = {
+                ref.key
+                for bound in self._chain.usable
+                for _, ref in await bound.provider.leftovers()
+            }
+            await self._ledger.write(self._end_unowned, restored)
 
     async def may_be_next(self) -> bool:
         """Whether the home may be half deleted, with something in it to stay for."""
@@ -53,16 +62,19 @@ class Homeless:
 
     def _home_is_deleted(self) -> bool:
         are_unlinked = all(os.fstat(file).st_nlink == 0 for file in self._files)
-        return are_unlinked and not self._ledger.backups.folder.exists()
+        is_gone = are_unlinked and not self._ledger.backups.folder.exists()
+        return is_gone and not self._is_within(_TIME_TO_COME_BACK)
 
-    def _end_unowned(self, db: Db) -> None:
+    def _end_unowned(self, db: Db, restored: set[str]) -> None:
         scopes = {bound.scope for bound in self._chain.usable}
         for resource in RESOURCES.all(db, "state = 'live'"):
-            if resource.scope not in scopes:
+            if resource.scope not in scopes or resource.key.rpartition("/")[2] in restored:
                 continue
             if resource.kind == "sandbox":
                 if (lease := sandboxes.lease(db, resource.parent)) and not lease.owner:
                     log.info("the home of %s was deleted", lease.id)
                     sandboxes.end(db, lease.id, "home_deleted")
-            elif not any(sandboxes.lease(db, user) for user in storage.users(db, resource.key)):
+            elif STORAGE.count(db, "id = ? AND hidden", resource.key) and not any(
+                sandboxes.lease(db, user) for user in storage.users(db, resource.key)
+            ):
                 storage.end(db, resource.key)

@@ -69,7 +69,7 @@ class Warden:
             async with anyio.create_task_group() as tasks:
                 self._jobs = Jobs(tasks, self.nudge, pause=1)
                 self._watches = Jobs(tasks, self.nudge, pause=5)
-                tasks.start_soon(self._clients.serve, self._listener, self._check_code)
+                tasks.start_soon(self._clients.serve, self._listener, self._make_way)
                 tasks.start_soon(self._keep_house)
                 tasks.start_soon(self._look_around)
                 await self._guard_until_idle()
@@ -81,8 +81,7 @@ class Warden:
             ):
                 break
             self._listener = listen(warden_file(core.home, self._orders.profile, "sock"))
-        if core.ledger.is_in_place():
-            await core.ledger.scrub()
+        await core.ledger.scrub()
         for bound in self._chain.usable:
             await bound.provider.aclose()
 
@@ -104,7 +103,11 @@ class Warden:
             if decisions.is_refilled_by(pool, self._chain):
                 pools.forget_failures(db, pool)
 
-    async def _check_code(self, unless_within: float = 0) -> None:
+    async def _make_way(self, unless_within: float = 0) -> None:
+        """Leave if another warden has to do the job: one of newer code, or with the live log."""
+        if self._core.ledger.has_stale_log():
+            log.info("the ledger came back with another log: leaving")
+            os._exit(0)  # since closing it could write our pages over newer ones
         if time.monotonic() - self._checked_at >= unless_within:
             self._checked_at = time.monotonic()
             await self._succession.hand_over_if_outdated(self._listener.fileno(), self._publisher)
@@ -177,7 +180,7 @@ class Warden:
             self._jobs.start(frozenset(scopes), self._core.ledger.back_up_the_rest)
         ours = (pool for pool in survey.pools if decisions.is_refilled_by(pool, self._chain))
         if any(decisions.shortfall(survey, pool) for pool in ours):
-            await self._check_code(unless_within=1)
+            await self._make_way(unless_within=1)
             reserve = partial(refills.reserve_members, core=self._core, chain=self._chain)
             for pool, row in await self._core.ledger.write_new(reserve):
                 self._jobs.start(row.id, partial(self._refill, pool, row))
@@ -237,7 +240,7 @@ class Warden:
         """Nothing announces an upgrade, or the end of the home."""
         while True:
             await anyio.sleep(_LOOK_AROUND)
-            await self._check_code()
+            await self._make_way()
             if not self._core.ledger.is_in_place():
                 self.nudge()
 
