@@ -106,7 +106,6 @@ class SupervisedProcess(Process):
         self._raw = raw
         self._tag = tag
         self._on_terminal = command.terminal is not None
-        self._has_stdin = command.stdin
         seconds = scripts.guest_timeout(command)
         self._deadline = seconds and asked_at + seconds
         self._run_beside = run_script
@@ -205,8 +204,7 @@ class SupervisedProcess(Process):
         return False
 
     async def _children_are_idle(self) -> bool:
-        variables = f"{self._recognition} filters={'' if self._has_stdin else 1}"
-        return await self._run_script(f"{variables}{scripts.IS_IDLE}:")
+        return await self._run_script(f"{self._recognition}{scripts.IS_IDLE}:")
 
     @property
     def _recognition(self) -> str:

@@ -126,8 +126,8 @@ count() {
     counter max pids.events pids/pids.events; _refused=$_count
 }"""
 
-# Ends early if a process with $tag in one of its $files has work to do: it can run, or, with
-# $filters, it has yet to finish a pipe that nobody writes any more.
+# Ends early if a process with $tag in one of its $files has work to do: it can run, or it has yet
+# to finish a pipe that nobody here writes. The supervisor only holds the command's stdin.
 IS_IDLE = r"""
 is_ours() {
     for file in $files; do
@@ -142,8 +142,14 @@ is_fed() {
     for end in /proc/[0-9]*/fd/[12]; do [ $end -ef $1/fd/0 ] && return; done
     return 1
 }
+is_filter() {
+    [ -p $1/fd/0 ] || return
+    line=; read -r line <$1/cmdline
+    case $line in *SANDLEASE_RUN*) return 1;; esac
+    ! is_fed $1
+}
 for process in /proc/[0-9]*; do
-    [ $filters ] && [ -p $process/fd/0 ] && ! is_fed $process && is_ours $process && exit 1
+    is_filter $process && is_ours $process && exit 1
     for task in $process/task/*; do
         state=
         while read -r name state _; do [ "$name" != State: ] || break; done <$task/status
