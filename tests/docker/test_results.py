@@ -4,9 +4,10 @@ import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import pytest
 
-from sandlease import Sandbox
+from sandlease import AsyncSandbox, Sandbox
 from sandlease.errors import LimitReached, ProviderUnavailable
 from sandlease.testing.guest import sh
 from tests.support.images import BUSYBOX, debian_archive
@@ -41,8 +42,26 @@ def test_output_through_tee_is_whole(debian):
         assert set(threads.map(run, range(24))) == {("1\n2\n3\n", False)}
 
 
-def test_a_filter_that_sleeps_is_waited_for(debian):
-    assert debian.run(["bash", "-c", "exec > >(sleep 0.6; cat); seq 3"]).stdout == "1\n2\n3\n"
+@pytest.mark.parametrize("input", [None, "unread"])
+def test_a_filter_that_sleeps_is_waited_for(debian, input):
+    result = debian.run(["bash", "-c", "exec > >(sleep 0.6; cat); seq 3"], input=input)
+    assert result.stdout == "1\n2\n3\n"
+
+
+@pytest.mark.anyio
+async def test_a_write_that_is_cancelled_once_all_has_arrived_is_finished(on_debian):
+    """The guest takes longer to copy it into place than a cancel waits."""
+    slow_head = """#!/bin/sh
+        printf n; touch /copying; sleep 10; /head "$@" | tail -c +2"""
+    async with AsyncSandbox.ephemeral(**on_debian) as box:
+        script = "mkdir /d; echo old >/d/f; cp /usr/bin/head /head; cat >/usr/bin/head"
+        await box.run(script, input=slow_head, check=True)
+        async with anyio.create_task_group() as writing:
+            writing.start_soon(box.files.write, "/d/f", "new and whole")
+            await box.run("until [ -e /copying ]; do sleep 0.1; done", timeout=120)
+            writing.cancel_scope.cancel()
+        await box.run('until [ "$(ls -A /d)" = f ]; do sleep 0.1; done', timeout=120)
+        assert await box.files.read_text("/d/f") == "new and whole"
 
 
 def test_a_timeout_spares_a_command_whose_output_is_only_awaited(debian):

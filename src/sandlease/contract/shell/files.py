@@ -68,7 +68,8 @@ exec cat "$1"
 """
 # A script can't tell the end of its input from a caller who gave up. So where there is something
 # to lose, it keeps the input aside until a receipt has followed it: $token, and the input's size.
-# Its first output is + to ask for that receipt, or else -.
+# Its first output is + to ask for that receipt, or else -. Once it has the receipt it finishes
+# whatever the caller does, since a copy that was cut short would leave neither content whole.
 _STAGING = f"""
 trap exit HUP INT TERM
 set_aside() {{
@@ -82,6 +83,7 @@ receive() {{
     receipt=$(tail -c {_RECEIPT_BYTES} "$aside") || exit
     size=${{receipt##* }}
     [ "${{receipt%% *}}" = $token ] || fail 'the input ended early'
+    trap '' HUP INT TERM
 }}
 """
 # A file that exists is overwritten, which keeps its owner, mode, links and readers. It is replaced
