@@ -60,11 +60,13 @@ def above(cgroup, name):
 
 
 def cores_used(cgroup):
-    began, before = time.monotonic(), counters(cgroup / "cpu.stat")
+    def count(name):
+        return counters(cgroup / "cpu.stat").get(name, 0)
+
+    # Until the machine's one processor is free of other work, no quota is reached.
+    throttles = count("nr_throttled")
+    throttled = eventually(lambda: count("nr_throttled") > throttles)
+    began, used = time.monotonic(), count("usage_usec")
     time.sleep(3)
-    after = counters(cgroup / "cpu.stat")
-    cores = (after["usage_usec"] - before["usage_usec"]) / 1e6 / (time.monotonic() - began)
-    return {
-        "cores": cores,
-        "throttled": after.get("nr_throttled", 0) > before.get("nr_throttled", 0),
-    }
+    cores = (count("usage_usec") - used) / 1e6 / (time.monotonic() - began)
+    return {"cores": cores, "throttled": throttled}

@@ -6,7 +6,7 @@ USER_OVER_SSH = "ssh user@localhost"
 ROOT_OVER_SSH = "ssh root@localhost"
 CONTAINER = " ".join(
     [
-        "mkdir -p /var/tmp/empty && podman run --rm --privileged --network none",
+        "mkdir -p /var/tmp/empty/tmp && podman run --rm --privileged --network none",
         *(f"-v $(realpath {path}):{path}:ro" for path in ("/usr", "/bin", "/sbin", "/lib", "/opt")),
         "$(test -e /lib64 && echo -v /usr/lib64:/lib64:ro) -v /etc/ld.so.cache:/etc/ld.so.cache:ro",
         "-e HOME=/root -v /var/tmp/homes:/var/tmp/homes --rootfs /var/tmp/empty",
