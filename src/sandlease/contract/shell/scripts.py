@@ -108,7 +108,8 @@ _WATCH = """
 read -r leader && read -r began _ </proc/uptime || exit
 read -t {seconds} _
 read -r now _ </proc/uptime
-[ $((${{now%.*}} - ${{began%.*}} + 1)) -ge {seconds} ] && [ -e /proc/$leader ] || exit
+waited=$(((${{now%.*}} - ${{began%.*}}) * 100 + 1${{now#*.}} - 1${{began#*.}}))
+[ $((waited + 50)) -ge {seconds}00 ] && [ -e /proc/$leader ] || exit
 set -- {tag} $leader
 """
 

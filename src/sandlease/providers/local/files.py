@@ -104,7 +104,7 @@ class LocalFiles(Files):
                     raise malformed()
                 yield frame
                 await asyncio.sleep(0)
-        if (await ask_init(self._folder, {"op": "state"}))["dead"]:
+        if (await ask_init(self._folder, {"op": "state"})).get("dead"):
             raise gone()
         raise OSError(errno.EIO, "the process that made this call was killed in the sandbox", path)
 
