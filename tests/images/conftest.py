@@ -56,6 +56,9 @@ def docker_config(tmp_path, monkeypatch):
     (folder / "config.json").write_text("{}")
     monkeypatch.setenv("DOCKER_CONFIG", str(folder))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    # Podman and Buildah insist on the files that these name.
+    (tmp_path / "auth.json").write_text("{}")
+    (tmp_path / "registries.conf").touch()
     monkeypatch.setenv("REGISTRY_AUTH_FILE", str(tmp_path / "auth.json"))
     monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "registries.conf"))
     return folder / "config.json"
