@@ -140,6 +140,9 @@ async def test_a_models_mistakes_dont_end_the_sample(environment):
         await environment.read_file("")
     with pytest.raises(OutputLimitExceededError):
         await environment.read_file("/dev/zero")
+    await environment.exec(["mkfifo", "/tmp/fifo"])
+    with pytest.raises(PermissionError, match="not a regular file"):
+        await environment.read_file("/tmp/fifo")
 
 
 async def test_the_connection_is_a_shell_command(environment):

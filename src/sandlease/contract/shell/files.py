@@ -63,7 +63,8 @@ is_folder() { [ -d "$1" ] && [ ! -L "$1" ]; }
 is_special() { [ -e "$1" ] && [ ! -f "$1" ] && [ ! -d "$1" ]; }
 """
 _READ = """
-! is_special "$1" || [ "$1" -ef /dev/null ] || fail 'not a regular file'
+for _device in null zero urandom; do [ ! "$1" -ef /dev/$_device ] || exec cat "$1"; done
+! is_special "$1" || fail 'not a regular file'
 exec cat "$1"
 """
 # A script can't tell the end of its input from a caller who gave up. So where there is something

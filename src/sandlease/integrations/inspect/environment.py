@@ -178,6 +178,11 @@ class SandleaseEnvironment(SandboxEnvironment):
                 yield self.sandbox.files.as_user(user) if user else self.sandbox.files
             except sandlease.InvalidArgument as error:
                 raise FileNotFoundError(errno.ENOENT, str(error), file) from error
+            except OSError as error:
+                # As for a FIFO. Inspect would end the sample on a plain OSError.
+                if error.errno == errno.EINVAL:
+                    raise PermissionError(errno.EACCES, error.strerror, file) from error
+                raise
 
     @classmethod
     async def _destroy(cls, sandbox: sandlease.AsyncSandbox) -> None:

@@ -44,7 +44,7 @@ class UserChecks(Harness):
             assert box.files.stat("new/whole").uid == int(uid)
             assert sh(box, "rm -r new && echo removed") == "removed"
 
-    def test_a_workdir_that_was_there_keeps_its_owner(self, options: Options) -> None:
+    def test_a_workdir_that_was_there_is_not_given_to_the_user(self, options: Options) -> None:
         if not offers_option(options, Capability.USER, user=self.other_user):
             return
         with Sandbox.ephemeral(**{**options, "user": self.other_user, "workdir": "/etc"}) as box:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _CHUNK = 1 << 20
 _BATCH = 1000
-_NULL_DEVICE = os.makedev(1, 3)
+_NEVER_WAITING = {os.makedev(1, minor) for minor in (3, 5, 9)}  # null, zero and urandom
 # A FIFO or a terminal in a file's place must not hang the call.
 _NO_WAITING = os.O_NONBLOCK | os.O_NOCTTY
 
@@ -72,7 +72,7 @@ def _read(client: socket.socket, path: str) -> None:
     # Looked at first, since opening a FIFO would let its writer go.
     status = os.stat(path)
     is_plain = stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)
-    if not (is_plain or status.st_rdev == _NULL_DEVICE):
+    if not (is_plain or status.st_rdev in _NEVER_WAITING):
         raise ValueError("not a regular file")
     file = os.open(path, os.O_RDONLY | _NO_WAITING)
     while chunk := os.read(file, _CHUNK):
