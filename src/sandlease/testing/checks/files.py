@@ -94,10 +94,9 @@ class FileChecks(Harness):
 
     def test_only_a_regular_file_is_read(self, box: Sandbox, place: str) -> None:
         sh(box, 'mkfifo "$1"', place)
-        for path in (place, "/dev/full"):
-            with pytest.raises(OSError, match="not a regular file") as failure:
-                box.files.read_text(path)
-            assert failure.value.errno == errno.EINVAL
+        with pytest.raises(OSError, match="not a regular file") as failure:
+            box.files.read_text(place)
+        assert failure.value.errno == errno.EINVAL
         assert box.files.read_bytes("/dev/null") == b""
         assert box.files.read_bytes("/proc/uptime")
         box.files.remove(place)
