@@ -43,7 +43,7 @@ def cli():
     def wait_for_warden(home):
         for lock in Path(home).glob("wardens/*.lock"):
             with contextlib.suppress(psutil.NoSuchProcess, ValueError):
-                psutil.Process(int(lock.read_text())).wait(30)
+                psutil.Process(int(lock.read_text().split()[0])).wait(30)
 
     for step in (run, wait_for_warden):
         for home in homes:

@@ -47,7 +47,7 @@ def busy_claims():
 def idle_cpu_percent(home):
     [lock] = Path(home).glob("wardens/*.lock")
     time.sleep(2)
-    warden = psutil.Process(int(lock.read_text()))
+    warden = psutil.Process(int(lock.read_text().split()[0]))
     before = sum(warden.cpu_times()[:2])
     time.sleep(IDLE_SECONDS)
     return (sum(warden.cpu_times()[:2]) - before) / IDLE_SECONDS * 100

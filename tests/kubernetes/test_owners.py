@@ -64,7 +64,7 @@ def test_the_cluster_cleans_up_by_itself_after_owner_and_warden(cluster, start_o
 
     (lock,) = (home / "wardens").glob("*.lock")
     owner.send_signal(signal.SIGSTOP)  # or it would start another warden
-    os.kill(int(lock.read_text()), signal.SIGKILL)
+    os.kill(int(lock.read_text().split()[0]), signal.SIGKILL)
     owner.kill()
     deadline = deadline_of(cluster, job)
 

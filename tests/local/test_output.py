@@ -36,9 +36,9 @@ def test_a_filter_that_has_read_it_all_and_waits_is_waited_for(box):
 )
 def test_output_that_was_still_coming_is_flagged(script):
     with Sandbox.ephemeral() as box:
-        result = bash(box, script, max_output=1 << 30)
+        result = bash(box, script)
         assert (result.exit_code, result.truncated) == (0, True)
-        assert b"word\n" in result.stdout_bytes
+        assert result.stdout_bytes.count(b"word\n") == 1
 
 
 @pytest.mark.parametrize("job", ["sleep 600", "while :; do :; done"])

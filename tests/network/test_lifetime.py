@@ -72,7 +72,7 @@ def test_a_proxy_that_the_warden_started_outlives_it(site, home):
             (proxy,) = proxy_processes()
             spawner = spawner_of(proxy)
             (lock,) = home.glob("wardens/*.lock")
-            psutil.Process(int(lock.read_text())).kill()
+            psutil.Process(int(lock.read_text().split()[0])).kill()
             wait_until(lambda: has_ended(spawner), "the end of the warden's spawner")
             assert reached(box, site.url)
     finally:

@@ -35,6 +35,7 @@ DEFAULT_MAX_OUTPUT = 16 << 20
 MAX_OUTPUT = 1 << 30
 MAX_ARGV_BYTES = 1536 * 1024
 CHUNK = 1 << 20
+_HELD_BY_FILTERS = 4 << 20
 _SCRIPT_PIECE = 30_000  # characters, so at most 120 kB
 TIME_TO_DIE = 30.0
 _TIME_TO_START = 120.0
@@ -54,12 +55,23 @@ class Tail:
         self.limit = limit
         self.data = bytearray()
         self.truncated = False
+        self._late = 0
 
     def add(self, data: bytes | memoryview) -> None:
         self.data += data
         if len(self.data) > self.limit:
             del self.data[: len(self.data) - self.limit]
             self.truncated = True
+
+    def add_late(self, data: bytes) -> None:
+        """After the command's end. A job's flood must not push out what the command itself said."""
+        self._late += len(data)
+        if self._late > _HELD_BY_FILTERS and (
+            self.truncated or len(self.data) + len(data) > self.limit
+        ):
+            self.truncated = True
+        else:
+            self.add(data)
 
 
 def build_command(
@@ -100,7 +112,8 @@ async def run(
     chunks = None if input is None else chunks_of(input)
 
     async def keep(output: Output) -> None:
-        tails[output.stream].add(output.data)
+        tail = tails[output.stream]
+        (tail.add_late if process.has_exited else tail.add)(output.data)
 
     async with contextlib.AsyncExitStack() as stack:
         process = await start(stack, connection, structs.replace(command, timeout=timeout))
