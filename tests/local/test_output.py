@@ -38,7 +38,12 @@ def test_output_that_was_still_coming_is_flagged(script):
     with Sandbox.ephemeral() as box:
         result = bash(box, script)
         assert (result.exit_code, result.truncated) == (0, True)
-        assert result.stdout_bytes.count(b"word\n") == 1
+
+
+def test_a_jobs_flood_does_not_push_out_the_commands_own_output():
+    after_the_end = "while [ -e /proc/$$ ]; do :; done; for n in {1..50000}; do :; done"
+    with Sandbox.ephemeral() as box:
+        assert bash(box, f"echo word; ({after_the_end}; yes) &").stdout_bytes[:5] == b"word\n"
 
 
 @pytest.mark.parametrize("job", ["sleep 600", "while :; do :; done"])

@@ -198,6 +198,7 @@ class LocalProcess(Process):
         elif "exit" in message:
             faults = tuple(Fault(**fault) for fault in message["faults"])
             self._exit = Exit(message["exit"], faults, message["timed_out"])
+            self._ended_in_time = not self._exit.timed_out
             for stream in self._open_streams():
                 stream.left = (
                     _TERMINAL_BUFFER if self._on_terminal else wire.unread(stream.descriptor)
