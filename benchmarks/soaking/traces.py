@@ -183,7 +183,7 @@ class Traces:
 
     def _cgroups(self):
         for path, sandbox in self.own_cgroups().items():
-            yield Trace("local", f"cgroup {path}", sandbox)
+            yield Trace(self._seen[sandbox], f"cgroup {path}", self._as_client(sandbox))
 
     def _mounts(self):
         homes = tuple(map(str, self._homes.values()))
