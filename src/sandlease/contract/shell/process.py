@@ -31,8 +31,13 @@ _MAX_BEFORE_START = 64 << 20
 _NO_SPACE = b"No space left on device"
 _DISK_CHECK_SECONDS = 10
 
-# How shells and runtimes say that a fork failed.
-_NO_ROOM = re.compile(r"can(not|'t) fork|temporarily unavailable|pthread_create failed", re.I)
+# How shells and runtimes say that a fork failed. Short of threads, runc's child may also die
+# without a word, and runc then names only the pipe to it.
+_NO_ROOM = re.compile(
+    r"can(not|'t) fork|temporarily unavailable|pthread_create failed"
+    r"|init-p: |procReady not received",
+    re.IGNORECASE,
+)
 
 
 def no_room() -> LimitReached:
