@@ -42,7 +42,8 @@ _LONGEST_WAIT = 2_000_000  # seconds: BusyBox counts milliseconds in 31 bits
 #
 # A command must not begin unless all of this has found room. So a relay that can't fork becomes
 # its own cat, and the command waits until the shells above it sleep, which they do once they have
-# forked. One that couldn't has exited.
+# forked. One that couldn't has exited. The relays redirect with `exec`, since a shell undoes a
+# function's redirections before it runs the trap.
 _SUPERVISE = r"""
 {counters}
 relay() {{
@@ -80,7 +81,7 @@ _shells=
 closed() {{ printf '{mark}\n'; printf '{mark}\n' >&3; }}
 trap closed EXIT
 enlist
-{{ enlist; {supervise} | relay >&3 4>&- 5>&-; }} 4>&1 | relay 5>&-
+{{ enlist; {supervise} | {{ exec >&3 4>&- 5>&-; relay; }}; }} 4>&1 | {{ exec 5>&-; relay; }}
 trap - EXIT
 closed
 printf '%{padding}s' ''
