@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import errno
 import json
 import os
 import socket
@@ -12,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from sandlease import errors
+from sandlease.host import descriptors
 from sandlease.providers.local.runtime import layout, wire
 
 Message = dict[str, Any]
@@ -38,8 +38,8 @@ class Channel:
         except (FileNotFoundError, ConnectionRefusedError):
             raise gone() from None
         except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE):
-                raise out_of_descriptors() from None
+            if descriptors.ran_out(error):
+                raise descriptors.refusal() from None
             raise
         return channel
 
@@ -160,12 +160,6 @@ async def ask_init(folder: str, request: Message, fds: Sequence[int] = ()) -> Me
 
 def malformed() -> errors.ProviderUnavailable:
     return errors.ProviderUnavailable("the sandbox sent a malformed frame")
-
-
-def out_of_descriptors() -> errors.OutOfDescriptors:
-    return errors.OutOfDescriptors(
-        "this program is out of file descriptors: raise `ulimit -n`, or do less at once"
-    )
 
 
 def gone() -> errors.SandboxGone:

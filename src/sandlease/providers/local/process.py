@@ -17,14 +17,8 @@ from msgspec import structs
 
 from sandlease.contract import Command, Exit, Fault, Output, Process, Terminal, never_ran
 from sandlease.errors import ProviderUnavailable, SandleaseError
-from sandlease.providers.local.channel import (
-    Channel,
-    Message,
-    gone,
-    out_of_descriptors,
-    readable,
-    wake,
-)
+from sandlease.host.descriptors import refusal
+from sandlease.providers.local.channel import Channel, Message, gone, readable, wake
 from sandlease.providers.local.runtime import wire
 
 _USUAL_PIPE, _LARGEST_PIPE = 1 << 16, 1 << 20
@@ -79,7 +73,7 @@ async def _ask_to_run(channel: Channel, request: Message, pipes: int) -> None:
             places.extend(os.dup(channel.fileno()) for _ in range(pipes))
             wire.require_descriptors(_LEFT_TO_THE_PROGRAM)
         except OSError:
-            raise never_ran(out_of_descriptors()) from None
+            raise never_ran(refusal()) from None
         if not await channel.send(request):
             raise never_ran(gone())
         await readable(channel.fileno())
@@ -87,8 +81,8 @@ async def _ask_to_run(channel: Channel, request: Message, pipes: int) -> None:
         wire.close_all(places)
     try:
         reply = await channel.receive()
-    except SandleaseError as refusal:
-        raise never_ran(refusal) from None
+    except SandleaseError as error:
+        raise never_ran(error) from None
     if reply is None:
         raise gone()
 
